@@ -15,7 +15,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from statistics import median
 
-from sandbox.clock import stamp
+from sandbox.base.clock import stamp
 from sandbox.record.certificates import RunKey
 from sandbox.record.envelope import Key
 from sandbox.record.model import Instances, Record

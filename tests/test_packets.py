@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandbox import documents
+from sandbox.base import documents
 from sandbox.errors import Refused
 from sandbox.grant.instances import covers, normal_path, normalise
 from sandbox.grant.packet import Packet

@@ -6,11 +6,11 @@ from typing import Any, Self, Unpack
 from sandbox.api.asynchronous import AsyncProcess, in_thread
 from sandbox.api.options import Command, Options, RunOptions, StreamOptions
 from sandbox.api.process import Popen
-from sandbox.api.resident import Resident
+from sandbox.api.resident import Resident, ResidentOwner
 from sandbox.api.results import Result
 
 
-class Launcher:
+class Launcher(ResidentOwner):
     """Safe to share between threads. Closing it ends the runs that are still live."""
 
     def __init__(self) -> None:

@@ -5,8 +5,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import IO, Any, Literal, TypedDict
 
-from sandbox import client, terminal
+from sandbox.base import terminal
 from sandbox.errors import Refused
+from sandbox.wire import client
 
 Path = str | os.PathLike[str]
 Command = Sequence[str | bytes | os.PathLike[str]]

@@ -9,17 +9,14 @@ import threading
 import time
 import warnings
 from contextlib import ExitStack, suppress
-from typing import IO, TYPE_CHECKING, Any, Self, Unpack
+from typing import IO, Any, Self, Unpack
 
-from sandbox import client, protocol
 from sandbox.api import options as arguments
 from sandbox.api.options import Command, StreamOptions
-from sandbox.api.resident import Resident
+from sandbox.api.resident import Resident, ResidentOwner
 from sandbox.api.results import Signed
 from sandbox.errors import NotRunnable, Refused, SandboxError
-
-if TYPE_CHECKING:
-    from sandbox.api.launcher import Launcher
+from sandbox.wire import client, protocol
 
 _CHUNK = 2**16
 
@@ -28,7 +25,11 @@ class Popen(Signed):
     """Returns once the command has started. Raises `Refused` if it did not."""
 
     def __init__(
-        self, args: Command, *, launcher: "Launcher | None" = None, **options: Unpack[StreamOptions]
+        self,
+        args: Command,
+        *,
+        launcher: ResidentOwner | None = None,
+        **options: Unpack[StreamOptions],
     ) -> None:
         self.args = args
         self.returncode: int | None = None

@@ -7,14 +7,14 @@ import sys
 import threading
 from contextlib import suppress
 
-from sandbox import client, frames
 from sandbox.errors import Refused
+from sandbox.wire import client, frames
 
 # It keeps none of the caller's pipes open, and makes namespaces while the rest is imported.
 _START = """import os, sys
 os.closerange(4, 2**31 - 1)
 sys.path[:] = sys.argv[1:]
-from sandbox.terminal import fill_closed_stdio
+from sandbox.base.terminal import fill_closed_stdio
 fill_closed_stdio()
 from sandbox.linux.handle import Spawner
 spawner = Spawner()
@@ -99,3 +99,9 @@ class Resident:
             if self._started_by == os.getpid():
                 owner.shutdown(socket.SHUT_RDWR)
                 os.waitpid(self._pid, 0)
+
+
+class ResidentOwner:
+    """What a `Popen` needs of a `Launcher`."""
+
+    _resident: Resident

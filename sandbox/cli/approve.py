@@ -5,8 +5,9 @@ from dataclasses import asdict
 
 import click
 
-from sandbox.policy import approvals, display
-from sandbox.policy.operator import operator_store
+from sandbox.governance import display
+from sandbox.governance.operator import operator_store
+from sandbox.policy import approvals
 from sandbox.policy.signers import OPERATOR, signing_key
 
 

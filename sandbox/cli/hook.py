@@ -5,8 +5,8 @@ import sys
 
 import click
 
+from sandbox.base.text import printable
 from sandbox.errors import SandboxError
-from sandbox.text import printable
 
 # Claude Code lets the call go ahead after any other exit code.
 BLOCK = 2
@@ -34,7 +34,7 @@ def command(
     """
     may_go_on = None
     try:
-        from sandbox.policy import claude_code
+        from sandbox.integrations import claude_code
 
         settings = claude_code.Settings(packet, project, policy, agent, observe, allow)
         may_go_on = claude_code.may_fail_open

@@ -2,7 +2,7 @@ import json
 
 import click
 
-from sandbox.text import printable
+from sandbox.base.text import printable
 
 
 @click.command("keygen")

@@ -2,8 +2,8 @@
 
 import click
 
-from sandbox.policy import stopping
-from sandbox.policy.operator import operator_state
+from sandbox.governance import stopping
+from sandbox.governance.operator import operator_state
 
 
 @click.command()

@@ -5,15 +5,16 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import os
 
-from sandbox import client, protocol, terminal
+from sandbox.base import terminal
 from sandbox.errors import Refused
+from sandbox.wire import client, protocol
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
     from typing import NoReturn
 
-    from sandbox.client import FieldList
+    from sandbox.wire.client import FieldList
 
     Options = dict[str, list[str]]
 
@@ -86,7 +87,7 @@ def run_and_exit(options: Options, command: Sequence[str]) -> NoReturn:
 
 
 def _complaint(text: str) -> bytes:
-    from sandbox.text import printable
+    from sandbox.base.text import printable
 
     return os.fsencode(f"sandbox: {printable(text)}\n")
 

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from sandbox import terminal
+from sandbox.base import terminal
 from sandbox.cli.launching import request_fields
 from sandbox.cli.run_options import PASS_THROUGH, collected, with_options
 

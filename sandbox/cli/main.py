@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
+from sandbox.base.text import printable
 from sandbox.errors import SandboxError, Unverified
-from sandbox.text import printable
 
 COMMANDS = (
     "run", "explain", "learn", "diff", "runs", "show", "verify", "report", "reach", "doctor",

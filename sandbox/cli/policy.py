@@ -9,20 +9,11 @@ from typing import Any
 import click
 
 from sandbox.cli.main import FINDING
-from sandbox.policy import (
-    abp,
-    advice,
-    breakers,
-    display,
-    evaluation,
-    overrides,
-    source,
-    starter,
-    status,
-    versions,
-)
+from sandbox.governance import advice, display, evaluation, starter, status, versions
+from sandbox.governance.operator import operator_state, operator_store
+from sandbox.integrations import abp
+from sandbox.policy import breakers, overrides, source
 from sandbox.policy.observing import KINDS
-from sandbox.policy.operator import operator_state, operator_store
 from sandbox.policy.signers import OPERATOR, signing_key
 from sandbox.policy.source import SHORT
 

@@ -3,7 +3,7 @@ import os
 
 import click
 
-from sandbox.text import printable
+from sandbox.base.text import printable
 
 
 @click.command()

@@ -1,6 +1,6 @@
 import click
 
-from sandbox.text import printable
+from sandbox.base.text import printable
 
 _TABLE_ROWS = 50
 

@@ -21,10 +21,10 @@ def command(
     `sandbox run` and the Python API use it when SANDBOX_SOCKET names its socket, which only its
     owner can open. SIGTERM ends its live runs and then the launcher.
     """
+    from sandbox.base.text import printable
     from sandbox.linux.handle import Spawner
     from sandbox.supervisor import resident
     from sandbox.supervisor.supervisor import Supervisor
-    from sandbox.text import printable
 
     ceiling, path = resident.ceiling_of(packet, policy, agent, project), os.path.abspath(path)
     with (

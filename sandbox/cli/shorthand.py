@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 
-from sandbox import paths
+from sandbox.base import paths
 
 
 def packet_of(options: Mapping[str, Sequence[str]], command: Sequence[str]) -> bytes:

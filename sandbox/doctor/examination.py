@@ -11,9 +11,9 @@ from sandbox.doctor.stage import Stage, staged
 from sandbox.doctor.state import examine_state
 from sandbox.doctor.trials import trials
 from sandbox.errors import Refused
+from sandbox.governance.operator import operator_state
 from sandbox.linux.handle import Spawner
-from sandbox.policy.operator import operator_state
-from sandbox.supervisor.cells import Cells
+from sandbox.supervisor.pool import Pool
 from sandbox.supervisor.supervisor import Supervisor
 
 # Refusals send their reader here, which is no help once here.
@@ -26,8 +26,8 @@ def examine(wanted: str) -> Diagnosis:
     with staged() as stage, Supervisor(Spawner(), state=stage.path("state")) as supervisor:
         supervisor.home = stage.path("home")
         tier, failure = _try(wanted, supervisor, stage, evidence)
-        cells = supervisor.cells
-    findings = list(_lacks(cells, host, is_fatal=tier is None))
+        pool = supervisor.pool
+    findings = list(_lacks(pool, host, is_fatal=tier is None))
     if failure and not any(finding.fails for finding in findings):
         findings.append(Finding("launch", "broken", failure, fixes.for_launch(host, failure)))
     findings += [*judged(evidence, fixes.for_probes(host)), *examine_state(state)]
@@ -35,7 +35,7 @@ def examine(wanted: str) -> Diagnosis:
     return Diagnosis(
         kernel=system.release,
         machine=system.machine,
-        landlock_abi=cells.abi,
+        landlock_abi=pool.abi,
         tier=tier if evidence.probes else None,
         weaknesses=tuple(evidence.weaknesses),
         findings=tuple(findings),
@@ -48,11 +48,11 @@ def _try(
     """The tier, if there is one, and why a run failed, if one did."""
     tier, failure = None, None
     try:
-        tier, cell = supervisor.cells.take(wanted, own_session=True)
+        tier, cell = supervisor.pool.take(wanted, own_session=True)
         cell.close()
     except Refused as refusal:
         return None, str(refusal).partition(_REFERRAL)[0]
-    for trial in trials(stage, tier, supervisor.cells.abi):
+    for trial in trials(stage, tier, supervisor.pool.abi):
         try:
             carry_out(trial, supervisor, stage, tier, evidence)
         except Refused as refusal:
@@ -60,11 +60,11 @@ def _try(
     return tier, failure
 
 
-def _lacks(cells: Cells, host: Host, *, is_fatal: bool) -> Iterator[Finding]:
+def _lacks(pool: Pool, host: Host, *, is_fatal: bool) -> Iterator[Finding]:
     status: Status = "broken" if is_fatal else "advice"
-    if failure := cells.why_not_full:
+    if failure := pool.why_not_full:
         detail = f"not available, as set-up fails at {failure.step}: {failure.why}"
         yield Finding("full tier", status, detail, fixes.for_namespaces(host))
-    if not cells.abi:
+    if not pool.abi:
         detail = "not available, so runs need the full tier and grants that mounts can hold"
         yield Finding("Landlock", status, detail, fixes.for_landlock(host))

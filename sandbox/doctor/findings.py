@@ -4,7 +4,7 @@ import textwrap
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from sandbox.text import printable, storable
+from sandbox.base.text import printable, storable
 
 SCHEMA = "sandbox/doctor/v1"
 # "unsafe": something got through or lies open. "broken": something that should work does not.

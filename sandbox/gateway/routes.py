@@ -1,4 +1,4 @@
-"""What a grant needs from the gateway, as plain data: doors, variables and files."""
+"""What a grant needs from the gateway, as plain data: listeners, variables and files."""
 
 import os
 import re
@@ -8,13 +8,13 @@ from ipaddress import ip_address
 from itertools import count
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from sandbox.documents import suggestion
+from sandbox.base.documents import suggestion
 from sandbox.errors import Refused
 from sandbox.grant.model import Grant
 from sandbox.grant.primitives import ENDPOINT, SERVICE_PRIMITIVES, SIGNING, WORLD
 
 if TYPE_CHECKING:
-    from sandbox.gateway.services import Service
+    from sandbox.gateway.services.model import Service
 
 # Below the ephemeral range, and no well-known server's.
 FIRST_PORT = 31280
@@ -25,7 +25,7 @@ PLACEHOLDER_KEY = "held-by-the-gateway"
 _PRELOAD = "node_proxy.cjs"
 
 
-class Door(NamedTuple):
+class Listener(NamedTuple):
     """A listener in the child's view. `target` is a service's name, an endpoint or a socket."""
 
     kind: Literal["proxy", "service", "tcp", "unix"]
@@ -38,7 +38,7 @@ class Door(NamedTuple):
 class Routes:
     """`grant`, `observed` and the granted `services` are for the gateway itself."""
 
-    doors: tuple[Door, ...] = ()
+    listeners: tuple[Listener, ...] = ()
     env: dict[str, str] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
     node_options: tuple[str, ...] = ()
@@ -56,29 +56,29 @@ def plan_routes(
     hosts = [endpoint for endpoint in named if not endpoint.startswith("unix:")]
     sockets = [endpoint[5:] for endpoint in named if endpoint.startswith("unix:")]
     sockets += [path for path in grant.instances(SIGNING) if path.startswith("/")]
-    doors = [Door("unix", path, target=path) for path in dict.fromkeys(sockets)]
+    listeners = [Listener("unix", path, target=path) for path in dict.fromkeys(sockets)]
     if not (hosts or granted or WORLD in grant.primitives):
-        return Routes(tuple(doors), grant=grant, observed=observed) if doors else Routes()
+        return Routes(tuple(listeners), grant=grant, observed=observed) if listeners else Routes()
 
-    doors += _loopback_doors(hosts)
-    taken = {door.port for door in doors}
+    listeners += _loopback_listeners(hosts)
+    taken = {listener.port for listener in listeners}
     ports = (port for port in count(FIRST_PORT) if port not in taken)
-    doors.append(Door("proxy", LOOPBACK, next(ports)))
-    env = _proxy_variables(doors[-1])
+    listeners.append(Listener("proxy", LOOPBACK, next(ports)))
+    env = _proxy_variables(listeners[-1])
     # Of two services of one kind, the SDK's variables lead to the packet's first.
     wanted = [name for each in SERVICE_PRIMITIVES for name in (observed or grant).instances(each)]
     for name in sorted(granted, key=lambda name: name not in wanted):
-        doors.append(Door("service", LOOPBACK, next(ports), name))
-        env = _service_variables(doors[-1], granted[name]) | env
+        listeners.append(Listener("service", LOOPBACK, next(ports), name))
+        env = _service_variables(listeners[-1], granted[name]) | env
     preload = f"{assets}/{_PRELOAD}"
     with open(os.path.join(os.path.dirname(__file__), _PRELOAD), "rb") as file:
         files = {preload: file.read()}
     quoted = '"' + re.sub(r'(["\\])', r"\\\1", preload) + '"' if " " in preload else preload
-    return Routes(tuple(doors), env, files, (f"--require={quoted}",), grant, observed, granted)
+    return Routes(tuple(listeners), env, files, (f"--require={quoted}",), grant, observed, granted)
 
 
-def door_url(door: Door) -> str:
-    return f"http://{door.address}:{door.port}"
+def listener_url(listener: Listener) -> str:
+    return f"http://{listener.address}:{listener.port}"
 
 
 def _granted_services(grant: Grant, services: "Mapping[str, Service]") -> "dict[str, Service]":
@@ -98,16 +98,19 @@ def _granted_services(grant: Grant, services: "Mapping[str, Service]") -> "dict[
     return granted
 
 
-def _loopback_doors(hosts: list[str]) -> list[Door]:
-    doors: dict[tuple[str, int], Door] = {}
-    for door in _each_loopback_door(hosts):
+def _loopback_listeners(hosts: list[str]) -> list[Listener]:
+    listeners: dict[tuple[str, int], Listener] = {}
+    for listener in _each_loopback_listener(hosts):
         # `localhost` may fall back to its other address, so it wins over `127.0.0.1`.
-        if door.target.startswith("localhost:") or (door.address, door.port) not in doors:
-            doors[door.address, door.port] = door
-    return list(doors.values())
+        if (
+            listener.target.startswith("localhost:")
+            or (listener.address, listener.port) not in listeners
+        ):
+            listeners[listener.address, listener.port] = listener
+    return list(listeners.values())
 
 
-def _each_loopback_door(hosts: list[str]) -> Iterator[Door]:
+def _each_loopback_listener(hosts: list[str]) -> Iterator[Listener]:
     from sandbox.grant import endpoints
 
     for endpoint in filter(endpoints.is_loopback, hosts):
@@ -116,29 +119,29 @@ def _each_loopback_door(hosts: list[str]) -> Iterator[Door]:
         for port in parsed.ports:
             if network is None:
                 for address in endpoints.LOCALHOST_ADDRESSES:
-                    yield Door("tcp", address, port, endpoints.join(parsed.host, port))
+                    yield Listener("tcp", address, port, endpoints.join(parsed.host, port))
             elif network.num_addresses == 1:
-                yield Door("tcp", parsed.host, port, endpoints.join(parsed.host, port))
+                yield Listener("tcp", parsed.host, port, endpoints.join(parsed.host, port))
             elif ip_address(LOOPBACK) in network:
                 # The rest of a block is reached through the proxy.
-                yield Door("tcp", LOOPBACK, port, endpoints.join(LOOPBACK, port))
+                yield Listener("tcp", LOOPBACK, port, endpoints.join(LOOPBACK, port))
 
 
-def _proxy_variables(door: Door) -> dict[str, str]:
+def _proxy_variables(listener: Listener) -> dict[str, str]:
     # ALL_PROXY is HTTP too: httpx fails at start on a SOCKS URL unless an extra is installed.
-    usual = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"), door_url(door))
+    usual = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"), listener_url(listener))
     usual["NO_PROXY"] = NO_PROXY
     return {
         **usual,
         **{name.lower(): value for name, value in usual.items()},
         "NODE_USE_ENV_PROXY": "1",
-        "SANDBOX_SOCKS_PROXY": f"socks5h://{door.address}:{door.port}",
+        "SANDBOX_SOCKS_PROXY": f"socks5h://{listener.address}:{listener.port}",
     }
 
 
-def _service_variables(door: Door, service: "Service") -> dict[str, str]:
-    url = door_url(door) + service.base_path
-    env = {"SANDBOX_SERVICE_" + re.sub(r"[^A-Z0-9]", "_", door.target.upper()): url}
+def _service_variables(listener: Listener, service: "Service") -> dict[str, str]:
+    url = listener_url(listener) + service.base_path
+    env = {"SANDBOX_SERVICE_" + re.sub(r"[^A-Z0-9]", "_", listener.target.upper()): url}
     if service.kind == "openai":
         env |= {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": PLACEHOLDER_KEY}
     elif service.kind == "anthropic":

@@ -1,4 +1,4 @@
-"""One run's gateway: accepts at its doors, and serves each connection in a thread."""
+"""One run's gateway: accepts at its listeners, and serves each connection in a thread."""
 
 import select
 import socket
@@ -10,19 +10,19 @@ from functools import partial
 
 import h11
 
-from sandbox.gateway.budget import Budget
-from sandbox.gateway.credentials import load_secret
-from sandbox.gateway.dialer import Dialer
-from sandbox.gateway.egress import Egress
 from sandbox.gateway.ledger import Ledger, Traffic
-from sandbox.gateway.meter import Meter
-from sandbox.gateway.permits import Permits
+from sandbox.gateway.metering.budget import Budget
+from sandbox.gateway.metering.meter import Meter
 from sandbox.gateway.problems import Problem
-from sandbox.gateway.proxy_door import ProxyConnection
-from sandbox.gateway.relay import relay, reset
-from sandbox.gateway.routes import Door, Routes, door_url
-from sandbox.gateway.service_door import ServiceConnection, ServiceDoor
-from sandbox.gateway.sockets import Workers, has_event
+from sandbox.gateway.proxy.egress import Egress
+from sandbox.gateway.proxy.listener import ProxyConnection
+from sandbox.gateway.routes import Listener, Routes, listener_url
+from sandbox.gateway.services.credentials import load_secret
+from sandbox.gateway.services.listener import ServiceConnection, ServiceListener
+from sandbox.gateway.services.permits import Permits
+from sandbox.gateway.transport.dialer import Dialer
+from sandbox.gateway.transport.relay import relay, reset
+from sandbox.gateway.transport.sockets import Workers, has_event
 from sandbox.grant import endpoints
 from sandbox.grant.model import Grant
 
@@ -50,17 +50,17 @@ class Gateway:
         grant = routes.grant or Grant("", {})
         self._workers, self._ledger = Workers(), Ledger()
         self._room = threading.Semaphore(MAX_CONNECTIONS)
-        self._listeners: list[socket.socket] = []
+        self._server_sockets: list[socket.socket] = []
         self._dial = Dialer(environ, self._workers)
         self._egress = Egress(grant, routes.observed, self._ledger, self._dial)
-        self._services: dict[str, ServiceDoor] = {}
+        self._services: dict[str, ServiceListener] = {}
         grants = grant, routes.observed or grant
-        for door in routes.doors:
-            if door.kind == "service":
-                name, service = door.target, routes.services[door.target]
-                self._services[name] = ServiceDoor(
+        for listener in routes.listeners:
+            if listener.kind == "service":
+                name, service = listener.target, routes.services[listener.target]
+                self._services[name] = ServiceListener(
                     name,
-                    door_url(door),
+                    listener_url(listener),
                     service,
                     load_secret(name, service, environ),
                     Permits(name, service, grants, self._ledger, on_forbidden),
@@ -70,29 +70,29 @@ class Gateway:
 
     @property
     def secrets(self) -> list[str]:
-        loaded = (door.secret for door in self._services.values())
+        loaded = (listener.secret for listener in self._services.values())
         return [spelling for secret in loaded if secret for spelling in secret.spellings]
 
-    def listen(self, door: Door, descriptor: int) -> None:
+    def listen(self, listener: Listener, descriptor: int) -> None:
         """Takes over a listening socket."""
         with suppress(ConnectionAbortedError):
-            listener = self._workers.own(socket.socket(fileno=descriptor))
-            listener.setblocking(True)
-            listener.listen(socket.SOMAXCONN)
-            if self._workers.start(partial(self._accept, door, listener)):
-                self._listeners.append(listener)
+            server_socket = self._workers.own(socket.socket(fileno=descriptor))
+            server_socket.setblocking(True)
+            server_socket.listen(socket.SOMAXCONN)
+            if self._workers.start(partial(self._accept, listener, server_socket)):
+                self._server_sockets.append(server_socket)
             else:
-                self._workers.release(listener)
+                self._workers.release(server_socket)
 
-    def adopt(self, door: Door, descriptor: int) -> None:
-        """Takes over one connection that was made to `door`."""
-        self._welcome(door, socket.socket(fileno=descriptor))
+    def adopt(self, listener: Listener, descriptor: int) -> None:
+        """Takes over one connection that was made to `listener`."""
+        self._welcome(listener, socket.socket(fileno=descriptor))
 
     def deliver(self) -> None:
         """A program may send and exit at once, and expect the kernel to see its bytes out."""
         deadline = time.monotonic() + DELIVERY_SECONDS
         while time.monotonic() < deadline and (
-            any(has_event(one, select.POLLIN) for one in self._listeners)
+            any(has_event(one, select.POLLIN) for one in self._server_sockets)
             or self._workers.undelivered
         ):
             time.sleep(0.001)
@@ -102,58 +102,58 @@ class Gateway:
         self._workers.close()
         return self._ledger.traffic()
 
-    def _accept(self, door: Door, listener: socket.socket) -> None:
+    def _accept(self, listener: Listener, server_socket: socket.socket) -> None:
         while not self._workers.closing.is_set():
             try:
-                has_event(listener, select.POLLIN, None)
+                has_event(server_socket, select.POLLIN, None)
                 # Or a connection would be unseen between leaving the backlog and its welcome.
-                self._workers.undelivered.add(listener)
-                self._welcome(door, listener.accept()[0])
-                self._workers.undelivered.discard(listener)
+                self._workers.undelivered.add(server_socket)
+                self._welcome(listener, server_socket.accept()[0])
+                self._workers.undelivered.discard(server_socket)
             except OSError:
                 # Out of descriptors: the child waits in the backlog until some are free.
                 self._workers.closing.wait(0.05)
-        self._workers.release(listener)
+        self._workers.release(server_socket)
 
-    def _welcome(self, door: Door, link: socket.socket) -> None:
+    def _welcome(self, listener: Listener, link: socket.socket) -> None:
         try:
             self._workers.own(link)
         except ConnectionAbortedError:
             return
-        if door.kind not in ("proxy", "service"):
+        if listener.kind not in ("proxy", "service"):
             self._workers.undelivered.add(link)
         if self._room.acquire(blocking=False):
-            if self._workers.start(partial(self._serve, door, link)):
+            if self._workers.start(partial(self._serve, listener, link)):
                 return
             self._room.release()
-        if door.kind in ("proxy", "service"):
+        if listener.kind in ("proxy", "service"):
             with suppress(OSError):
                 link.send(_BUSY % MAX_CONNECTIONS, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
         self._workers.release(link)
 
-    def _serve(self, door: Door, link: socket.socket) -> None:
+    def _serve(self, listener: Listener, link: socket.socket) -> None:
         try:
             if link.family != socket.AF_UNIX:
                 link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if door.kind == "proxy":
+            if listener.kind == "proxy":
                 ProxyConnection(link, self._egress, self._dial, self._workers).serve()
-            elif door.kind == "service":
-                service = self._services[door.target]
+            elif listener.kind == "service":
+                service = self._services[listener.target]
                 ServiceConnection(link, service, self._dial, self._workers).serve()
             else:
-                self._pass_through(door, link)
+                self._pass_through(listener, link)
         except (OSError, Problem, h11.ProtocolError):
             reset(link)
         finally:
             self._workers.release(link)
             self._room.release()
 
-    def _pass_through(self, door: Door, link: socket.socket) -> None:
-        if door.kind == "unix":
-            tally = self._egress.admit_socket(door.target)
-            far = self._dial.connect_unix(door.target)
+    def _pass_through(self, listener: Listener, link: socket.socket) -> None:
+        if listener.kind == "unix":
+            tally = self._egress.admit_socket(listener.target)
+            far = self._dial.connect_unix(listener.target)
         else:
-            target = endpoints.parse(door.target)
+            target = endpoints.parse(listener.target)
             way, tally = self._egress.admit(target.host, target.ports[0])
             far = self._dial.connect(way)
         try:

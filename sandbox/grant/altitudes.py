@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sandbox.tables import table
+from sandbox.base.tables import table
 
 
 class Altitude(NamedTuple):

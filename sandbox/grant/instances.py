@@ -3,18 +3,14 @@
 import posixpath
 from collections.abc import Iterable
 
-from sandbox import paths
+from sandbox.base import paths
+from sandbox.base.text import storable
 from sandbox.grant.primitives import CREDENTIAL, PRIMITIVES
-from sandbox.text import storable
 
 # A packet's `true`. A packet's own glob `*` is spelled `./*`, so the two never meet.
 ALL = "*"
 VARIABLE = "env:"
 MAX_LENGTH = 4096
-
-
-def is_glob(text: str) -> bool:
-    return "*" in text or "?" in text or "[" in text
 
 
 def plain_text(text: str) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
-from sandbox.documents import Document
+from sandbox.base.documents import Document
 
 _SIZE = r"(\d{1,15}(?:\.\d{1,6})?) *(?:([kmgt])(i?b)?|b)?"
 # JSON numbers in a signed record must be exact in JavaScript.

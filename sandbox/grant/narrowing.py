@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from sandbox.clock import stamp
+from sandbox.base.clock import stamp
 from sandbox.errors import Refused
 from sandbox.grant.altitudes import ALTITUDES
 from sandbox.grant.instances import ALL, covered, path_covers

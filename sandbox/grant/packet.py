@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from sandbox.documents import Document
+from sandbox.base.documents import Document
 from sandbox.grant import instances
 from sandbox.grant.limits import Limits
 from sandbox.grant.near_misses import refuse_near_misses

@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from sandbox.documents import suggestion
-from sandbox.tables import table
+from sandbox.base.documents import suggestion
+from sandbox.base.tables import table
 
 InstanceKind = Literal[
     "none", "program", "project-path", "host-path", "guarded-path", "socket", "endpoint", "service"

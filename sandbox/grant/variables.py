@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
-from sandbox.tables import table
+from sandbox.base.tables import table
 
 _RULES = table("guards")["variables"]
 _URL_WITH_PASSWORD = re.compile(r"(?<=://)[^/\s@]+(?=@)")

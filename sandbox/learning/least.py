@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.grant import primitives as p
 from sandbox.grant.instances import ALL, can_be_written, written
 from sandbox.linux.rights import DELETE, EXECUTE, READ, WRITE

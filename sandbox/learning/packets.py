@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from sandbox import documents
+from sandbox.base import documents
 from sandbox.errors import Refused
 from sandbox.grant import primitives as p
 from sandbox.grant.instances import ALL, covers, written

@@ -4,8 +4,8 @@ import json
 import os
 from dataclasses import replace
 
-from sandbox import documents
-from sandbox.client import RecordFile
+from sandbox.base import documents
+from sandbox.base.text import printable
 from sandbox.errors import Refused
 from sandbox.learning import packets
 from sandbox.learning.least import least_grant
@@ -13,7 +13,7 @@ from sandbox.linux.handle import Spawner
 from sandbox.plan import node
 from sandbox.supervisor.foreground import run_here
 from sandbox.supervisor.request import Request, Result
-from sandbox.text import printable
+from sandbox.wire.client import RecordFile
 
 
 def learn(request: Request, output: str, *, merge: bool, keep_failed: bool) -> tuple[Result, str]:

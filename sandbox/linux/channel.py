@@ -9,7 +9,7 @@ import _socket
 import marshal
 import os
 
-from sandbox import frames
+from sandbox.wire import frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -14,9 +14,9 @@ from functools import cache
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+from sandbox.base.tables import DATA_ROOT, table
 from sandbox.errors import Refused
 from sandbox.linux.syscalls import NAMESPACES
-from sandbox.tables import DATA_ROOT, table
 
 SHARED_HOST = "shared host"
 NO_LANDLOCK = "no landlock"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.errors import Refused
 from sandbox.gateway.routes import Routes, plan_routes
 from sandbox.grant import primitives as p
@@ -37,7 +37,7 @@ from sandbox.plan.resolve import Resolver
 from sandbox.plan.view import Fence, View, freeze, hide
 
 if TYPE_CHECKING:
-    from sandbox.gateway.services import Service
+    from sandbox.gateway.services.model import Service
 
 
 def build(
@@ -81,9 +81,9 @@ def build(
 
     steps, own_regions, mounting = _places(grant, call, host, resolver, own, files, routes, assets)
     layout = lay_out(files, own_regions, mounting, host.landlock_abi)
-    doors = [(door.address, door.port) for door in routes.doors]
-    doors += [(own.socket, 0)] if grant.spawn else []
-    doors += [NAME_SERVER] if call.trace else []
+    listeners = [(listener.address, listener.port) for listener in routes.listeners]
+    listeners += [(own.socket, 0)] if grant.spawn else []
+    listeners += [NAME_SERVER] if call.trace else []
     limits = grant.limits
     rlimits = {"RLIMIT_CPU": limits.cpu_seconds, "RLIMIT_FSIZE": limits.file_size}
     setup = Setup(
@@ -95,8 +95,11 @@ def build(
         ignored_signals=call.ignored_signals,
         steps=tuple(steps),
         landlock_abi=host.landlock_abi,
-        rules=(*layout.rules, *((path, CONNECT) for path, port in doors if mounting and not port)),
-        listeners=tuple(doors) if mounting else (),
+        rules=(
+            *layout.rules,
+            *((path, CONNECT) for path, port in listeners if mounting and not port),
+        ),
+        listeners=tuple(listeners) if mounting else (),
         rlimits=tuple((name, math.ceil(value)) for name, value in rlimits.items() if value),
         scratch_bytes=limits.scratch,
         blank_programs=layout.blank_programs,
@@ -127,7 +130,11 @@ def build(
 def _launcher_fences(host: Host, routes: Routes) -> list[Fence]:
     hidden = (host.state, private.shared_folder(), *OWN)
     # A granted socket that could be replaced would lead the gateway to any other.
-    frozen = (user_folder(host.home), "/sys", *(d.target for d in routes.doors if d.kind == "unix"))
+    frozen = (
+        user_folder(host.home),
+        "/sys",
+        *(d.target for d in routes.listeners if d.kind == "unix"),
+    )
     return [hide(path, p.SELF_GRANT) for path in hidden] + [
         freeze(path, p.SELF_GRANT) for path in frozen
     ]
@@ -219,7 +226,11 @@ def _places(
     regions |= {own.assets: READ, own.bin: READ | EXECUTE}
     mounting = None
     if host.tier == "full":
-        folders = [paths.parent(door.address) for door in routes.doors if door.kind == "unix"]
+        folders = [
+            paths.parent(listener.address)
+            for listener in routes.listeners
+            if listener.kind == "unix"
+        ]
         mounting = Mounting(
             files,
             resolver,
@@ -267,7 +278,7 @@ def _layers(host: Host, routes: Routes, brokered: bool, node_flags: bool) -> tup
         "no-capabilities": True,
         "clean-environment": True,
         "supervisor": brokered or host.tier == "landlock",
-        "gateway": bool(routes.doors),
+        "gateway": bool(routes.listeners),
         "node_permission": node_flags,
     }
     return tuple(name for name, is_applied in layers.items() if is_applied)

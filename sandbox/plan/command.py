@@ -5,7 +5,8 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sandbox import paths
+from sandbox.base import paths
+from sandbox.base.tables import DATA_ROOT
 from sandbox.errors import NotRunnable, Refused
 from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant
@@ -18,7 +19,6 @@ from sandbox.plan.private import Private
 from sandbox.plan.resolve import Resolver
 from sandbox.plan.runtime import Runtime
 from sandbox.plan.view import View
-from sandbox.tables import DATA_ROOT
 
 CLIENT = "sandbox"
 _SHARED_ETC = ("passwd", "group", "hosts", "nsswitch.conf")

@@ -4,11 +4,10 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterator
-from fnmatch import fnmatchcase
 
-from sandbox import paths
+from sandbox.base import paths
+from sandbox.base.globs import is_glob, matches_name
 from sandbox.errors import Refused
-from sandbox.grant.instances import is_glob
 from sandbox.linux import syscalls
 
 MAX_LINKS = 40
@@ -120,7 +119,7 @@ def matches(folder: str, pattern: str, may_list: Sees = sees_all) -> list[str]:
                 item.path
                 for place in found
                 for item in listing(place)
-                if item.name == part or fnmatchcase(item.name, part)
+                if matches_name(part, item.name)
             ]
         else:
             found = [path for place in found if mode_of(path := paths.join(place, part))]

@@ -1,10 +1,10 @@
 """The child's variables: a few basic ones, and those that the grant names."""
 
 from collections.abc import Collection, Mapping
-from fnmatch import fnmatchcase
 
+from sandbox.base.globs import is_among, is_glob
 from sandbox.errors import Refused
-from sandbox.grant.instances import ALL, VARIABLE, is_glob
+from sandbox.grant.instances import ALL, VARIABLE
 from sandbox.grant.model import Grant
 from sandbox.grant.primitives import CREDENTIAL
 from sandbox.grant.variables import looks_secret
@@ -30,7 +30,7 @@ def passed(grant: Grant, environ: Mapping[str, str], withheld: Collection[str]) 
             raise Refused(f"env: {name} is the credential of a service; grant that service instead")
     found = {}
     for name, value in environ.items() if grant.env_pass or credentials else ():
-        is_asked = any(fnmatchcase(name, pattern) for pattern in grant.env_pass)
+        is_asked = is_among(name, grant.env_pass)
         if name in withheld or name.startswith("SANDBOX_"):
             continue
         if name in secrets or (ALL in credentials if looks_secret(name, value) else is_asked):

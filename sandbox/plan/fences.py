@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from sandbox import paths
+from sandbox.base import paths
+from sandbox.base.globs import is_glob
+from sandbox.base.tables import DATA_ROOT, table
 from sandbox.errors import Refused
-from sandbox.grant.instances import is_glob
 from sandbox.grant.primitives import REPOSITORY, SCHEDULE, SELF_GRANT
 from sandbox.linux.rights import CHANGE, READ, WRITE
 from sandbox.plan import disk, git, guards
@@ -16,7 +17,6 @@ from sandbox.plan.redaction import redacted
 from sandbox.plan.resolve import Resolver
 from sandbox.plan.search import REDACTED_NAMES, search
 from sandbox.plan.view import DENY, Allowance, Fence, View, freeze, hide
-from sandbox.tables import DATA_ROOT, table
 
 MAX_FENCES = 2_000
 PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))

@@ -4,10 +4,11 @@ import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from sandbox import paths
+from sandbox.base import paths
+from sandbox.base.globs import is_glob
 from sandbox.errors import Refused
 from sandbox.grant import primitives as p
-from sandbox.grant.instances import ALL, VARIABLE, is_glob
+from sandbox.grant.instances import ALL, VARIABLE
 from sandbox.grant.model import Grant
 from sandbox.linux.rights import CHANGE, DELETE, EXECUTE, READ, VISIBLE, WRITE
 from sandbox.plan import disk, git, guards

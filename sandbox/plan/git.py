@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 
-from sandbox import paths
+from sandbox.base import paths
+from sandbox.base.tables import table
 from sandbox.plan import disk
-from sandbox.tables import table
 
 MAX_CONFIG = 2**20
 _RUNS_LATER = table("guards")["git"]["runs_later"]

@@ -1,37 +1,21 @@
 """The table of guarded paths in `policies/guards.toml`, as fences on this host."""
 
 import os
-import re
-from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase, translate
+from collections.abc import Iterator
 from functools import lru_cache
 from stat import S_ISLNK
 from typing import NamedTuple
 
-from sandbox import paths
+from sandbox.base import paths
+from sandbox.base.globs import is_among, matches_name
+from sandbox.base.tables import table
 from sandbox.linux.rights import CHANGE, VISIBLE
 from sandbox.plan import disk
 from sandbox.plan.view import Fence
-from sandbox.tables import table
 
 _GUARDS = table("guards")["guards"]
 _RIGHTS = {"hide": VISIBLE, "freeze": CHANGE}
 GUARDED_NAMES: list[str] = [name for guard in _GUARDS for name in guard.get("names", ())]
-
-
-@lru_cache(maxsize=256)
-def any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile("|".join(map(translate, patterns)) or "(?!)")
-
-
-def is_among(name: str, patterns: Iterable[str]) -> bool:
-    """Compiling a pattern is slow, so its longest plain part is looked for first."""
-    return any(_plain_part(one) in name and fnmatchcase(name, one) for one in patterns)
-
-
-@lru_cache(maxsize=1024)
-def _plain_part(pattern: str) -> str:
-    return max(pattern.partition("[")[0].replace("?", "*").split("*"), key=len)
 
 
 def fence_by_name(path: str) -> Fence | None:
@@ -63,7 +47,7 @@ def owner(path: str, right: int, home: str, project: str) -> Fence | None:
     for place in (path, *paths.ancestors(path)):
         name = paths.name(place)
         found = [
-            fence for last, fence in fixed.get(paths.parent(place), ()) if fnmatchcase(name, last)
+            fence for last, fence in fixed.get(paths.parent(place), ()) if matches_name(last, name)
         ]
         for fence in (*found, fence_by_name(place)):
             if (

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.errors import Refused
 from sandbox.grant import primitives as p
 from sandbox.grant.instances import ALL, VARIABLE

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.linux.rights import DELETE, DEVICE, EXECUTE, READ, VISIBLE, WRITE
 from sandbox.plan import disk
 from sandbox.plan.files import Files

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.gateway.routes import Routes
 from sandbox.grant.model import Grant
 from sandbox.linux.rights import READ, VISIBLE

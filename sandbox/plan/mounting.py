@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.grant.primitives import SELF
 from sandbox.linux.mounts import PRIVATE
 from sandbox.linux.rights import CHANGE, DELETE, EXECUTE, READ, VISIBLE

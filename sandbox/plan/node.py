@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.plan import disk
 
 PRELOAD = "node-denials.cjs"

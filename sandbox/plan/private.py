@@ -9,7 +9,7 @@ from hashlib import sha256
 from itertools import count
 from typing import NamedTuple
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.linux.command import NAME_SERVER
 from sandbox.linux.mounts import PRIVATE
 from sandbox.linux.rights import READ, WRITE

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from sandbox.documents import suggestion
+from sandbox.base.documents import suggestion
+from sandbox.base.globs import is_among
+from sandbox.base.tables import DATA_ROOT
 from sandbox.errors import Refused
 from sandbox.plan import disk
-from sandbox.plan.guards import is_among
-from sandbox.tables import DATA_ROOT
 
 MAX_BYTES = 2**18
 _LISTS = ("programs", "markers", "read", "helpers", "starts", "routine")

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.plan import disk
 
 DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"

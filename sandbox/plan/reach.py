@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.grant import primitives as p
 from sandbox.grant.variables import looks_secret
 from sandbox.linux.processes import read_proc

@@ -3,9 +3,10 @@
 import os
 from dataclasses import replace
 
-from sandbox import paths
+from sandbox.base import paths
+from sandbox.base.globs import is_glob
 from sandbox.errors import Refused
-from sandbox.grant.instances import ALL, VARIABLE, is_glob
+from sandbox.grant.instances import ALL, VARIABLE
 from sandbox.grant.model import Grant
 from sandbox.grant.packet import MAX_INSTANCES
 from sandbox.grant.primitives import (

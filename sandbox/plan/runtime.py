@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from sandbox import paths
-from sandbox.grant.instances import ALL, is_glob
+from sandbox.base import paths
+from sandbox.base.globs import any_of, is_glob
+from sandbox.grant.instances import ALL
 from sandbox.grant.primitives import EXECUTE as EXECUTE_HOST
 from sandbox.grant.primitives import SELF
 from sandbox.linux.rights import EXECUTE, READ
-from sandbox.plan import disk, guards, programs
+from sandbox.plan import disk, programs
 from sandbox.plan.profiles import Profile
 from sandbox.plan.resolve import Resolver
 from sandbox.plan.view import Allowance
@@ -200,7 +201,7 @@ class Runtime:
 def _notable_programs(folder: str, profiles: tuple[Profile, ...], _changed: int) -> list[str]:
     """Those in a system folder that have a profile, or are links to somewhere else."""
     patterns = (one for profile in profiles for one in profile.programs if one != "*")
-    has_profile = guards.any_of(tuple(patterns)).match
+    has_profile = any_of(tuple(patterns)).match
     found: dict[str, str] = {}
     for item in disk.entries(folder):
         real = os.path.realpath(item.path) if item.is_symlink() else item.path

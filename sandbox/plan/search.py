@@ -6,16 +6,17 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from sandbox import paths
+from sandbox.base import paths
+from sandbox.base.globs import any_of
+from sandbox.base.tables import table
 from sandbox.plan import disk, guards
-from sandbox.tables import table
 
 PROJECT_FOLDERS = 100_000
 HOST_FOLDERS = 5_000
 _RULES = table("guards")
 REDACTED_NAMES = frozenset(_RULES["redacted"]["names"])
 _SKIPPED = frozenset(_RULES["search"]["skips"])
-_NOTABLE = guards.any_of((*guards.GUARDED_NAMES, *REDACTED_NAMES, ".git")).match
+_NOTABLE = any_of((*guards.GUARDED_NAMES, *REDACTED_NAMES, ".git")).match
 _SYSTEM = frozenset(("/proc", "/sys", "/dev", "/usr"))
 _known: dict[str, tuple[disk.Stamp, list[str], list[str]]] = {}
 

@@ -4,16 +4,16 @@ import os
 import stat
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
-from sandbox import paths
+from sandbox.base import paths
+from sandbox.base.globs import is_among
+from sandbox.base.tables import table
 from sandbox.errors import Refused
 from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant
 from sandbox.grant.primitives import ENDPOINT, SELF_GRANT, SIGNING
 from sandbox.plan import disk
 from sandbox.plan.resolve import UNIX, Resolver
-from sandbox.tables import table
 
 # Beside the socket of `sandbox serve`, so that any launcher can tell what it is.
 SERVING_MARK = ".launcher"
@@ -23,7 +23,7 @@ def confers(path: str, environ: Mapping[str, str]) -> str:
     if disk.mode_of(path + SERVING_MARK):
         return SELF_GRANT
     for primitive, names in table("guards")["sockets"].items():
-        if any(fnmatchcase(paths.name(path), name) for name in names):
+        if is_among(paths.name(path), names):
             return str(primitive)
     return SIGNING if path == os.path.realpath(environ.get("SSH_AUTH_SOCK") or "/") else ENDPOINT
 

@@ -1,1 +1,1 @@
-"""The operator's ceiling: roles, gates, approvals and policy versions."""
+"""What decides a run: roles, gates, breakers and the month's budget."""

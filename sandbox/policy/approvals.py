@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from sandbox import clock, documents
+from sandbox.base import clock, documents
 from sandbox.errors import Refused
 from sandbox.grant.model import Grant
 from sandbox.grant.variables import redact_command

@@ -1,8 +1,8 @@
 """An agent's breaker: tripped by what is forbidden or by a breach, reset by an operator."""
 
+from sandbox.base.text import storable
 from sandbox.errors import Refused
 from sandbox.record.store import Store
-from sandbox.text import storable
 
 BREAKER = "breaker"
 BREAKER_SCHEMA = "sandbox/breaker/v1"

@@ -16,8 +16,8 @@ from sandbox.grant.settle import settle
 from sandbox.record.model import Governance
 
 if TYPE_CHECKING:
-    from sandbox.gateway.budget import Account
-    from sandbox.gateway.services import Service
+    from sandbox.gateway.metering.budget import Account
+    from sandbox.gateway.services.model import Service
     from sandbox.policy.oversight import Oversight
     from sandbox.record.store import Store
 

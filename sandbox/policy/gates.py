@@ -3,9 +3,10 @@
 import os
 from fnmatch import fnmatchcase
 
-from sandbox import paths
+from sandbox.base import paths
+from sandbox.base.globs import is_glob
 from sandbox.grant import endpoints
-from sandbox.grant.instances import ALL, VARIABLE, is_glob
+from sandbox.grant.instances import ALL, VARIABLE
 from sandbox.grant.model import Grant, Primitives, amounts_to
 from sandbox.grant.primitives import ENDPOINT, EXECUTE, PRIMITIVES, WORLD
 from sandbox.policy.model import Policy

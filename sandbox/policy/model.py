@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
 
-from sandbox.documents import Document, suggestion
-from sandbox.gateway.services import Services
+from sandbox.base.documents import Document, suggestion
+from sandbox.base.globs import is_glob
+from sandbox.gateway.services.model import Services
 from sandbox.grant import instances
 from sandbox.grant.limits import Count, Limits, Seconds
 from sandbox.grant.packet import (
@@ -40,7 +41,7 @@ def _public_key(line: str) -> str:
 
 def _root(text: str) -> str:
     path = instances.normal_path(text.strip())
-    if path[0] not in "/~" or instances.is_glob(path):
+    if path[0] not in "/~" or is_glob(path):
         raise ValueError(f"{text!r}: write an absolute or ~ path, without a glob")
     return path
 

@@ -4,7 +4,7 @@ import re
 from datetime import timedelta
 from typing import Any
 
-from sandbox import clock
+from sandbox.base import clock
 from sandbox.errors import Refused
 from sandbox.policy import signers
 from sandbox.policy.model import Policy

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from sandbox.errors import Refused
-from sandbox.policy import approvals, breakers, places, replay, spending
+from sandbox.policy import approvals, asks, breakers, places, spending
 from sandbox.policy.decision import Ask
 from sandbox.policy.roles import answerable
 from sandbox.policy.source import Source
@@ -34,7 +34,7 @@ class Oversight:
                     raise Refused("this run needs an approval, and has none")
                 if self.asked and self.approval:
                     approvals.use(store, self.source, self.asked, self.approval, run_id)
-                replay.remember(store, run_id, self.ask)
+                asks.remember(store, run_id, self.ask)
             except BaseException:
                 self.release(run_id)
                 raise

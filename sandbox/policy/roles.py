@@ -4,8 +4,8 @@ import os
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from sandbox import paths
-from sandbox.documents import suggestion
+from sandbox.base import paths
+from sandbox.base.documents import suggestion
 from sandbox.errors import Refused
 from sandbox.grant.altitudes import ALTITUDES
 from sandbox.grant.instances import ALL

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from sandbox.documents import suggestion
+from sandbox.base.documents import suggestion
 from sandbox.errors import Refused
 from sandbox.grant.model import Grant, amounts_to
 from sandbox.grant.primitives import ENDPOINT, SELF_GRANT, SERVICE_PRIMITIVES, WORLD

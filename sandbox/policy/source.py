@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from sandbox import documents
+from sandbox.base import documents
 from sandbox.errors import Refused, Unverified
 from sandbox.policy.decision import ACTIVATION
 from sandbox.policy.model import Policy

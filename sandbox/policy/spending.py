@@ -5,9 +5,9 @@ import threading
 from dataclasses import dataclass
 from datetime import datetime
 
-from sandbox import clock
+from sandbox.base import clock
 from sandbox.errors import Refused
-from sandbox.gateway.budget import Cost, Exhausted
+from sandbox.gateway.metering.budget import Cost, Exhausted
 from sandbox.policy.model import Budget, Posture
 from sandbox.record.store import Store
 

@@ -9,7 +9,7 @@ from typing import Any
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from sandbox.clock import stamp
+from sandbox.base.clock import stamp
 from sandbox.errors import Refused, Unverified
 
 Envelope = dict[str, Any]

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from sandbox import documents
+from sandbox.base import documents
 from sandbox.errors import Refused
 from sandbox.record.envelope import Key, public_key
 from sandbox.record.state import make_private_folder, unusable_state

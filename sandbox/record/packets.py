@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sandbox import documents
+from sandbox.base import documents
 from sandbox.grant.model import Grant, grant_of
 from sandbox.grant.packet import Packet
 from sandbox.record.envelope import digest, is_envelope, unseal

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from hashlib import sha256
 from typing import Any, NamedTuple, Self
 
-from sandbox.clock import stamp
+from sandbox.base.clock import stamp
 from sandbox.errors import Refused, Unverified
 from sandbox.record.envelope import Envelope
 from sandbox.record.state import make_private_folder, unusable_state

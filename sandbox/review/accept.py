@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from sandbox import documents
-from sandbox.documents import Document, suggestion
+from sandbox.base import documents
+from sandbox.base.documents import Document, suggestion
 from sandbox.grant import instances
 from sandbox.grant.limits import Limits
 from sandbox.grant.packet import MAX_INSTANCES, Name

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from sandbox.base.text import printable
 from sandbox.grant.limits import Limits
 from sandbox.grant.primitives import PRIMITIVES
-from sandbox.text import printable
 
 Effect = Literal["wider", "accepted", "warning", "narrower"]
 EFFECTS: tuple[Effect, ...] = ("wider", "accepted", "warning", "narrower")

@@ -5,7 +5,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 
-from sandbox.grant.instances import ALL, is_glob, path_covers
+from sandbox.base.globs import is_glob
+from sandbox.grant.instances import ALL, path_covers
 from sandbox.grant.model import Grant, Primitives
 from sandbox.grant.narrowing import holds
 from sandbox.grant.primitives import ENDPOINT, PRIMITIVES, SELF, WORLD

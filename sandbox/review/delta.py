@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from sandbox import documents
+from sandbox.base import documents
 from sandbox.errors import Refused
 from sandbox.grant.model import grant_of
 from sandbox.grant.packet import Packet

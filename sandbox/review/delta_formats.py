@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
+from sandbox.base.text import printable
 from sandbox.review.accept import accept_file
 from sandbox.review.changes import ACCEPTABLE, EFFECTS, Change
 from sandbox.review.delta import Delta
 from sandbox.review.holdings import Holding
 from sandbox.review.sarif import as_sarif
 from sandbox.review.words import count, shortened, size
-from sandbox.text import printable
 
 DIFF_SCHEMA = "sandbox/diff/v1"
 # GitHub refuses a comment of more than 65,536 characters.

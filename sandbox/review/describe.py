@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from sandbox.base.text import printable
 from sandbox.errors import Refused
 from sandbox.grant.primitives import PRIMITIVES, SELF
 from sandbox.record.model import Record
@@ -13,7 +14,6 @@ from sandbox.review.sources import find
 from sandbox.review.tree import Node, Run, forest
 from sandbox.review.trust import Opened, Trust, open_record
 from sandbox.review.words import command_line, count, ending, moment, remedy, signed_terms, size
-from sandbox.text import printable
 
 _MOST_LISTED = 12
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from sandbox.clock import stamp
+from sandbox.base.clock import stamp
 from sandbox.grant.model import Grant, Primitives, amounts_to
 from sandbox.grant.narrowing import TIERS
 from sandbox.grant.primitives import EXECUTE, SELF

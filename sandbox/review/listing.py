@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
-from sandbox import documents
+from sandbox.base import documents
+from sandbox.base.text import printable
 from sandbox.record.model import Record
 from sandbox.review import stored
 from sandbox.review.stored import StoredRun
 from sandbox.review.tree import Run
 from sandbox.review.words import moment, shortened
-from sandbox.text import printable
 
 _HEADINGS = ("ID", "STARTED (UTC)", "UNIT", "OUTCOME", "HELD", "EXPOSURE", "DENIED", "COMMAND")
 

@@ -6,12 +6,12 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from sandbox.base.text import printable
 from sandbox.grant.primitives import PRIMITIVES
 from sandbox.record.model import Record
 from sandbox.review import matrix, timeline, words
 from sandbox.review.survey import Survey, Unit
 from sandbox.review.tree import Node, forest
-from sandbox.text import printable
 
 # The page stays small however many records go in, and says what it left out.
 MOST_UNITS = 300

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from sandbox import documents
+from sandbox.base import documents
+from sandbox.base.text import printable
 from sandbox.grant.primitives import PRIMITIVES
 from sandbox.review.changes import BREACH, MAX_EXPOSURE, Change
 from sandbox.review.delta import Delta
-from sandbox.text import printable
 
 _SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"

@@ -2,7 +2,7 @@
 
 import os
 
-from sandbox import documents
+from sandbox.base import documents
 from sandbox.errors import Refused
 from sandbox.grant.packet import Packet
 from sandbox.record.envelope import Envelope, Key, is_envelope, unseal

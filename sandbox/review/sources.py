@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from sandbox import documents
+from sandbox.base import documents
+from sandbox.base.text import printable
 from sandbox.errors import Refused
 from sandbox.record.envelope import is_envelope
 from sandbox.review.progress import Advance, progress
-from sandbox.text import printable
 
 Kind = Literal["record", "packet", "other"]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from sandbox import documents
+from sandbox.base import documents
 from sandbox.errors import Refused, Unverified
 from sandbox.record.envelope import Envelope, fingerprint, is_envelope, unseal
 from sandbox.record.keys import LAUNCHER, key_path, load_key, public_keys

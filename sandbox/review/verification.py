@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from sandbox.base.text import printable
 from sandbox.errors import Refused, Unverified
 from sandbox.record.envelope import digest, fingerprint, is_envelope, unseal
 from sandbox.record.model import Child
@@ -13,7 +14,6 @@ from sandbox.review import stored
 from sandbox.review.sources import Found, find
 from sandbox.review.trust import Opened, Trust, open_record
 from sandbox.review.words import count, ending
-from sandbox.text import printable
 
 
 @dataclass

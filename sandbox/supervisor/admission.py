@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from typing import NamedTuple
 
-from sandbox import clock, paths
+from sandbox.base import clock, paths
 from sandbox.errors import Refused
 from sandbox.grant.model import Grant
 from sandbox.grant.narrowing import TIERS, narrow, narrow_child

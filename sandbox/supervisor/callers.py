@@ -5,7 +5,7 @@ import socket
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from sandbox import protocol
+from sandbox.wire import protocol
 
 if TYPE_CHECKING:
     from sandbox.linux.handle import Cell

@@ -4,7 +4,8 @@ import os
 from contextlib import ExitStack
 from typing import Any
 
-from sandbox import paths
+from sandbox.base import paths
+from sandbox.base.text import printable
 from sandbox.grant import primitives as p
 from sandbox.grant.variables import redact_command, secret_values
 from sandbox.linux import rights
@@ -17,10 +18,9 @@ from sandbox.plan.reach import reach
 from sandbox.record.state import state_folder
 from sandbox.record.store import Store
 from sandbox.supervisor.admission import Admission, Ceiling
-from sandbox.supervisor.cells import Cells
+from sandbox.supervisor.pool import Pool
 from sandbox.supervisor.request import Request
-from sandbox.supervisor.supervisor import home_folder
-from sandbox.text import printable
+from sandbox.supervisor.resources import home_folder
 
 
 def explain(request: Request) -> dict[str, Any]:
@@ -29,12 +29,12 @@ def explain(request: Request) -> dict[str, Any]:
     with ExitStack() as cleanup:
         store = cleanup.enter_context(Store(state)) if os.path.exists(f"{state}/store.db") else None
         decision = admission.decide(state, store, dry=True)
-        cells = Cells(Spawner(), keep_spare=False)
-        cleanup.callback(cells.spawner.close)
-        cleanup.callback(cells.close)
-        tier, cell = cells.probe(admission.wanted_tier(), own_session=False)
+        pool = Pool(Spawner(), keep_spare=False)
+        cleanup.callback(pool.spawner.close)
+        cleanup.callback(pool.close)
+        tier, cell = pool.probe(admission.wanted_tier(), own_session=False)
         cleanup.callback(cell.close if cell else bool)
-    host = Host(tier, 0 if tier == "node" else cells.abi, home, state, own_sessions=False)
+    host = Host(tier, 0 if tier == "node" else pool.abi, home, state, own_sessions=False)
     plan = admission.plan("explain", host, None if cell else f"{shared_folder()}/RUN", None)
     grant, setup, shown = decision.grant, plan.setup, plan.resolver.shown
     needs = None if grant.needs is None else set(grant.needs)
@@ -77,7 +77,7 @@ def explain(request: Request) -> dict[str, Any]:
         "supervised": {
             path: rights.names(some) for path, some in plan.layout.brokered.items() if some
         },
-        "routes": [door._asdict() for door in plan.routes.doors],
+        "routes": [listener._asdict() for listener in plan.routes.listeners],
     }
 
 

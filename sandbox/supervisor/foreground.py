@@ -4,11 +4,11 @@ import os
 import signal
 from contextlib import suppress
 
+from sandbox.base.terminal import PASSED_ON, STOPS, Caught, release_pipes, stop_until_continued
 from sandbox.linux.handle import Cell, Spawner
 from sandbox.supervisor.callers import Caller, End, Signal
 from sandbox.supervisor.request import Request, Result
 from sandbox.supervisor.supervisor import Supervisor
-from sandbox.terminal import PASSED_ON, STOPS, Caught, release_pipes, stop_until_continued
 
 
 class Foreground(Caller):

@@ -2,7 +2,7 @@
 
 import os
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.errors import Refused
 from sandbox.linux.private import make_folders
 from sandbox.plan.model import Plan

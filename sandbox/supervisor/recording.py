@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from sandbox import clock
+from sandbox.base import clock
+from sandbox.base.text import storable
 from sandbox.grant import primitives as p
 from sandbox.grant.instances import ALL, VARIABLE, covers
 from sandbox.grant.variables import redact_command
@@ -21,7 +22,6 @@ from sandbox.record import model
 from sandbox.record.model import Denial, Outcome, Record
 from sandbox.supervisor import limits
 from sandbox.supervisor.admission import Admission
-from sandbox.text import storable
 from sandbox.trace.folding import RECORD_BYTES, PathSet
 from sandbox.trace.usage import MAX_DENIALS, Usage
 

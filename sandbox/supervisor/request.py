@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from sandbox import protocol
 from sandbox.errors import Refused
 from sandbox.record.envelope import Envelope
+from sandbox.wire import protocol
 
 if TYPE_CHECKING:
     from sandbox.plan.model import Plan

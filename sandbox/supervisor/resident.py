@@ -10,7 +10,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from sandbox import documents, frames
+from sandbox.base import documents
+from sandbox.base.terminal import Caught
 from sandbox.errors import Refused
 from sandbox.grant.settle import settle
 from sandbox.linux.handle import Spawner
@@ -18,10 +19,11 @@ from sandbox.plan.resolve import Resolver
 from sandbox.plan.sockets import SERVING_MARK
 from sandbox.record.packets import open_packet
 from sandbox.supervisor.admission import Ceiling
-from sandbox.supervisor.family import turn_away
+from sandbox.supervisor.nested import turn_away
+from sandbox.supervisor.resources import home_folder
 from sandbox.supervisor.run import REFUSED
-from sandbox.supervisor.supervisor import Supervisor, home_folder
-from sandbox.terminal import Caught
+from sandbox.supervisor.supervisor import Supervisor
+from sandbox.wire import frames
 
 MAX_CLIENTS = 512
 _GRACE_SECONDS = 1
@@ -57,7 +59,7 @@ def serve(supervisor: Supervisor, connections: Iterator[socket.socket]) -> None:
             with lock, link:
                 del clients[threading.current_thread()]
 
-    supervisor.cells.prepare()
+    supervisor.pool.prepare()
     # What was imported stays, and a run leaves little garbage that only the collector can free.
     # Runs that overlap age theirs, so the older generations are swept almost as often.
     gc.freeze()

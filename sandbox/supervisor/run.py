@@ -3,19 +3,22 @@
 import errno
 import os
 import signal
+import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from sandbox import clock
+from sandbox.base import clock
+from sandbox.base.text import printable, storable
 from sandbox.errors import NotRunnable, Refused
-from sandbox.gateway.budget import Budget
+from sandbox.gateway.metering.budget import Budget
 from sandbox.grant.variables import secret_values
 from sandbox.linux import seccomp
 from sandbox.linux.handle import Cell, SetupFailed
 from sandbox.plan.model import Host, Plan
 from sandbox.plan.reach import Reach, reach
+from sandbox.policy import switch
 from sandbox.policy.decision import Decision
 from sandbox.record.certificates import Certifier, RunKey
 from sandbox.record.envelope import Envelope, digest
@@ -23,22 +26,27 @@ from sandbox.record.model import Child, Outcome, Record
 from sandbox.supervisor import preparing, recording
 from sandbox.supervisor.admission import Admission, Ceiling, Parent
 from sandbox.supervisor.callers import Caller
-from sandbox.supervisor.life import Life
+from sandbox.supervisor.monitor import Monitor
+from sandbox.supervisor.nested import NestedRuns
 from sandbox.supervisor.request import Request, Result
+from sandbox.supervisor.resources import Resources
 from sandbox.supervisor.summary import alarms, summary
-from sandbox.text import printable, storable
 from sandbox.trace.watcher import Watcher
 
 if TYPE_CHECKING:
     from sandbox.gateway.server import Gateway
-    from sandbox.supervisor.supervisor import Supervisor
 
 REFUSED = 125
 
 
 class Run:
     def __init__(
-        self, supervisor: "Supervisor", request: Request, caller: Caller, parent: "Run | None"
+        self,
+        supervisor: Resources,
+        serve: "Callable[[socket.socket, Run], None]",
+        request: Request,
+        caller: Caller,
+        parent: "Run | None",
     ) -> None:
         self.supervisor, self.parent, self._request, self._caller = (
             supervisor,
@@ -49,7 +57,8 @@ class Run:
         self.key: RunKey = (parent.certifier if parent else supervisor.certifier).issue()
         self.id = self.key.run_id
         self.certifier: Certifier = Certifier(self.key)
-        self.depth: int = parent.depth + 1 if parent else 0
+        depth = parent.nested.depth + 1 if parent else 0
+        self.nested: NestedRuns = NestedRuns(lambda link: serve(link, self), depth)
         self._started_at, self._began = clock.stamp(), time.monotonic()
         above = Parent(parent.plan, parent.decision, parent.traces) if parent else None
         ceiling = Ceiling() if parent else supervisor.ceiling
@@ -59,7 +68,7 @@ class Run:
         self.plan: Plan
         self.decision: Decision
         self.budget: Budget
-        self.life: Life
+        self.monitor: Monitor
 
     @property
     def traces(self) -> bool:
@@ -79,19 +88,25 @@ class Run:
             finally:
                 let_go()
             self._caller.started(self.id)
-            outcome, ending = self.life.supervise(self._caller, self._outcome)
+            # More are made once it has ended, so that a short command has the cores to itself.
+            self.supervisor.pool.prepare(1)
+            above = self.parent.monitor if self.parent else None
+            outcome, traffic = self.monitor.supervise(self._caller, self._outcome, above)
+            ending = recording.Ending(
+                self.monitor.usage, self.traces, traffic, self.budget.spend(), self.nested.children
+            )
             later.enter_context(teardown.pop_all())
             return self._finish(recording.ended(start, self.plan, outcome, ending))
 
     def _start(self, stdio: list[int], cleanup: ExitStack, teardown: ExitStack) -> Record:
-        supervisor, admission, cells = self.supervisor, self._admission, self.supervisor.cells
+        supervisor, admission, pool = self.supervisor, self._admission, self.supervisor.pool
         decision = self.decision = admission.decide(supervisor.state, supervisor.store)
         if self.parent:
-            cleanup.enter_context(self.parent.life.family.member(self))
+            cleanup.enter_context(self.parent.nested.holding(self.nested))
         own_session = self._caller.own_session
-        tier, first = cells.take(admission.wanted_tier(), own_session=own_session)
+        tier, first = pool.take(admission.wanted_tier(), own_session=own_session)
         teardown.callback(first.close)
-        abi = 0 if tier == "node" else cells.abi
+        abi = 0 if tier == "node" else pool.abi
         host = Host(
             tier,
             abi,
@@ -104,7 +119,7 @@ class Run:
         plan = self.plan = admission.plan(
             self.id, host, first.private, preparing.terminal_of(stdio)
         )
-        cell = cells.fitting(first, plan.setup.steps)
+        cell = pool.fitting(first, plan.setup.steps)
         teardown.callback(cell.close)
         self.budget = Budget(
             plan.grant.limits, self.parent.budget if self.parent else decision.account
@@ -132,18 +147,23 @@ class Run:
             teardown.callback(watcher.close)
         message, descriptors = cell.expect("confined")
         handed = dict(zip(message[1], descriptors, strict=True))
-        self.life = Life(self, cell, handed, gateway, watcher, rules.calls)
-        teardown.callback(self.life.close)
+        self.monitor = Monitor(
+            plan, self.nested, self._stop_reason, cell, handed, gateway, watcher, rules.calls
+        )
+        teardown.callback(self.monitor.close)
         try:
             cell.expect("closed")
         except SetupFailed as failure:
             raise self._not_runnable(failure) if failure.step == "exec" else failure from None
         if tier == "full":
-            cells.spares.remember(plan.setup, rules)
+            pool.spares.remember(plan.setup, rules)
         return start
 
+    def _stop_reason(self) -> str | None:
+        return self.supervisor.stopping or switch.stop_reason(self.supervisor.state, self.id)
+
     def _gateway(self, cleanup: ExitStack) -> "Gateway | None":
-        if not self.plan.routes.doors:
+        if not self.plan.routes.listeners:
             return None
         from sandbox.gateway.server import Gateway
 
@@ -220,12 +240,12 @@ class Run:
             alarm += (
                 f"sandbox: the store still has this run as interrupted: {printable(str(failure))}\n"
             )
-        return Result(code, said, sealed, None, alarm, self.plan, self.life.usage)
+        return Result(code, said, sealed, None, alarm, self.plan, self.monitor.usage)
 
     def _store(self, sealed: Envelope) -> None:
         self.supervisor.store.end_run(sealed, self._entered)
         if self.parent:
-            self.parent.life.family.add(Child(id=self.id, digest=digest(sealed["body"])))
+            self.parent.nested.add(Child(id=self.id, digest=digest(sealed["body"])))
 
 
 def _tell(cell: Cell, *message: object, descriptors: list[int] | None = None) -> None:

@@ -2,8 +2,8 @@
 
 import json
 
+from sandbox.base.text import printable
 from sandbox.record.model import Denial, Record
-from sandbox.text import printable
 
 MAX_SHOWN = 3
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from stat import S_ISSOCK
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.grant import primitives as p
 from sandbox.linux import landlock, syscalls
 from sandbox.linux.command import NAME_SERVER
@@ -35,8 +35,10 @@ class Connecting:
         self._kernel_judges = (
             self._abi >= landlock.FENCES_UNIX_SOCKETS and not self._sockets.are_ours
         )
-        self._doors = {(door.address, door.port) for door in self._plan.routes.doors}
-        self._doors |= {(self._plan.private.socket, 0)} if self._plan.grant.spawn else set()
+        self._listeners = {
+            (listener.address, listener.port) for listener in self._plan.routes.listeners
+        }
+        self._listeners |= {(self._plan.private.socket, 0)} if self._plan.grant.spawn else set()
         # What listens inside: TCP ports and inodes, Unix sockets' files and abstract names.
         self._ports: set[int] = set()
         self._inodes: set[int] = set()
@@ -102,7 +104,7 @@ class Connecting:
     def _note(self, link: socket.socket, address: Address) -> None:
         is_stream = link.type == socket.SOCK_STREAM
         if address.is_loopback:
-            is_inside = address.port in self._ports or self._door(address)
+            is_inside = address.port in self._ports or self._listener_at(address)
             if is_stream and not is_inside and (address.host, address.port) != NAME_SERVER:
                 self._deny(address, None)
         elif is_stream:
@@ -119,19 +121,19 @@ class Connecting:
         fix = {p.ENDPOINT: [target]} if address.port else None
         self._context.usage.denied.add(p.ENDPOINT, target, layer, fix, hint)
 
-    def _door(self, address: Address) -> tuple[str, int] | None:
+    def _listener_at(self, address: Address) -> tuple[str, int] | None:
         place = (
             {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host),
             address.port,
         )
-        return place if place in self._doors else None
+        return place if place in self._listeners else None
 
     def _connect_on_host(self, call: Call, link: socket.socket, address: Address) -> None:
         if link.family != address.family:
             raise refusal(errno.EAFNOSUPPORT)
-        if door := self._door(address):
-            self._connect_door(
-                call, link, door, (address._replace(host=door[0]).for_socket()[0], 0)
+        if target := self._listener_at(address):
+            self._connect_listener(
+                call, link, target, (address._replace(host=target[0]).for_socket()[0], 0)
             )
             return
         self._note(link, address)
@@ -148,10 +150,10 @@ class Connecting:
         self._sockets.let_go(link)
         self._perform(call, link, lambda own: _connect(own, address.for_socket()))
 
-    def _connect_door(
-        self, call: Call, link: socket.socket, door: tuple[str, int], place: tuple[str, int] | str
+    def _connect_listener(
+        self, call: Call, link: socket.socket, target: tuple[str, int], place: tuple[str, int] | str
     ) -> None:
-        """A door has no port on the host: a listener lives for this one connection."""
+        """A listener has no port on the host: a socket listens for this one connection."""
         with socket.socket(link.family) as listener:
             listener.bind(place)
             listener.listen(8)
@@ -167,7 +169,7 @@ class Connecting:
                 accepted, peer = listener.accept()
                 with accepted:
                     if peer == link.getsockname():
-                        self._context.adopt(*door, accepted.detach())
+                        self._context.adopt(*target, accepted.detach())
                         self._listener.succeed(call)
                         return
         raise refusal(errno.ECONNREFUSED)
@@ -185,8 +187,8 @@ class Connecting:
         path, found = context.locator.locate(
             call[1], context.locator.absolute(call[1], AT_FDCWD, name), True
         )
-        if (path, 0) in self._doors and context.shares_host:
-            self._connect_door(call, link, (path, 0), "")
+        if (path, 0) in self._listeners and context.shares_host:
+            self._connect_listener(call, link, (path, 0), "")
             return
         if not found or not S_ISSOCK(found):
             context.judge.socket(path, found)
@@ -200,7 +202,7 @@ class Connecting:
 
     def _connect_file(self, call: Call, link: socket.socket, path: str, file: int) -> None:
         status = os.fstat(file)
-        is_inside = (path, 0) in self._doors or self._plan.layout.is_own(path)
+        is_inside = (path, 0) in self._listeners or self._plan.layout.is_own(path)
         if not (is_inside or (status.st_dev, status.st_ino) in self._unix):
             if not self._kernel_judges or link.type != socket.SOCK_DGRAM:
                 self._context.judge.socket(path, status.st_mode)
@@ -245,7 +247,7 @@ class Connecting:
             if link.family == socket.AF_INET6 and not is_v6_only:
                 self._dual.add(os.fstat(link.fileno()).st_ino)
             address = address._replace(host="::1" if is_v6_only else "127.0.0.1")
-        if self._door(address) or (
+        if self._listener_at(address) or (
             address.port and addresses.listeners(address.port).keys() - self._inodes
         ):
             raise refusal(errno.EADDRINUSE)

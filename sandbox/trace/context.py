@@ -24,7 +24,7 @@ class Context(NamedTuple):
     usage: Usage
     handed: dict[str, int]
     init: int
-    # Takes over a connection that was made to the door at this address and port.
+    # Takes over a connection that was made to the listener at this address and port.
     adopt: Callable[[str, int, int], None]
     on_exec: Callable[[], None]
 

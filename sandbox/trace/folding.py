@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.plan.view import nearest
 
 MEMORY_BYTES = 2**20

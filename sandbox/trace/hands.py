@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.linux import processes, syscalls
 from sandbox.linux.notify import Call, Listener
 

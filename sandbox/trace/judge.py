@@ -5,7 +5,8 @@ from functools import cached_property
 from stat import S_ISDIR, S_ISSOCK
 from typing import Any, Literal
 
-from sandbox import paths
+from sandbox.base import paths
+from sandbox.base.globs import any_of
 from sandbox.grant import primitives as p
 from sandbox.grant.instances import ALL
 from sandbox.linux.rights import DELETE, EXECUTE, READ, VISIBLE, WRITE
@@ -237,7 +238,7 @@ class Judge:
         if path.startswith("/proc/") and path[6:7].isdigit():
             return False
         name = self._resolver.shown(path) if by_home else path
-        return name in self._habits if exactly else bool(guards.any_of(self._habits).match(name))
+        return name in self._habits if exactly else bool(any_of(self._habits).match(name))
 
     def _twin(self, path: str) -> str | None:
         """The host's file that a look-up in the run's own HOME or /tmp was probably meant for."""

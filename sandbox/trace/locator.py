@@ -4,7 +4,7 @@ import errno
 import os
 from stat import S_IFDIR, S_ISDIR, S_ISLNK
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.linux.notify import Listener, Unclear, as_int, process_of
 from sandbox.linux.syscalls import AT_FDCWD
 from sandbox.plan import disk

@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Callable
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.linux import landlock, seccomp, syscalls
 from sandbox.linux.notify import Call, Unclear
 from sandbox.linux.rights import CHANGE, DELETE, VISIBLE, WRITE

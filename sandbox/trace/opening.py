@@ -6,7 +6,7 @@ import shutil
 from contextlib import suppress
 from stat import S_ISDIR, S_ISREG
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.grant import primitives as p
 from sandbox.linux import processes
 from sandbox.linux.notify import Call, Unclear

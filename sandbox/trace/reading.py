@@ -3,7 +3,7 @@
 import os
 from stat import S_ISDIR, S_ISREG
 
-from sandbox import paths
+from sandbox.base import paths
 from sandbox.linux.rights import READ
 from sandbox.trace.context import Context
 from sandbox.trace.folding import PathSet

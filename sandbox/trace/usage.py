@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from sandbox.base.text import storable
 from sandbox.grant import primitives as p
 from sandbox.grant.instances import can_be_written, written
 from sandbox.linux.rights import EXECUTE, READ
 from sandbox.plan.view import View
 from sandbox.record.model import Denial
-from sandbox.text import storable
 from sandbox.trace.folding import PathSet
 
 MAX_DENIALS = 200

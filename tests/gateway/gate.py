@@ -1,4 +1,4 @@
-"""A gateway whose doors the test binds itself, with no sandbox around the client."""
+"""A gateway whose listeners the test binds itself, with no sandbox around the client."""
 
 import http.client
 import json
@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from pydantic import TypeAdapter
 
-from sandbox.gateway.budget import Budget
+from sandbox.gateway.metering.budget import Budget
 from sandbox.gateway.routes import plan_routes
 from sandbox.gateway.server import Gateway
-from sandbox.gateway.services import Services
+from sandbox.gateway.services.model import Services
 from sandbox.grant.model import grant_of
 from sandbox.grant.packet import Packet
 from sandbox.grant.settle import settle
@@ -42,43 +42,43 @@ class Gate:
             assets="/assets",
             observed=observed and grant_from(observed),
         )
-        doors = [door for door in planned.doors if door.address != "::1"]
-        listeners = [socket.create_server(("127.0.0.1", 0)) for _ in doors]
-        self.doors = [
-            door._replace(port=listener.getsockname()[1])
-            for door, listener in zip(doors, listeners, strict=True)
+        listeners = [listener for listener in planned.listeners if listener.address != "::1"]
+        bound = [socket.create_server(("127.0.0.1", 0)) for _ in listeners]
+        self.listeners = [
+            listener._replace(port=one.getsockname()[1])
+            for listener, one in zip(listeners, bound, strict=True)
         ]
         self.budget = Budget(grant.limits, parent)
         self.forbidden = []
         self.gateway = Gateway(
-            replace(planned, doors=tuple(self.doors)),
+            replace(planned, listeners=tuple(self.listeners)),
             environ=environ or {},
             budget=self.budget,
             on_forbidden=self.forbidden.append,
         )
-        for door, listener in zip(self.doors, listeners, strict=True):
-            self.gateway.listen(door, listener.detach())
+        for listener, one in zip(self.listeners, bound, strict=True):
+            self.gateway.listen(listener, one.detach())
 
-    def door(self, kind):
-        return next(door for door in self.doors if door.kind == kind)
+    def listener(self, kind):
+        return next(listener for listener in self.listeners if listener.kind == kind)
 
     def url(self, kind):
-        return f"http://127.0.0.1:{self.door(kind).port}"
+        return f"http://127.0.0.1:{self.listener(kind).port}"
 
     def connect(self, kind="proxy"):
-        return socket.create_connection(("127.0.0.1", self.door(kind).port), timeout=10)
+        return socket.create_connection(("127.0.0.1", self.listener(kind).port), timeout=10)
 
     def raw(self, data, kind="proxy"):
-        """All that the door answers to these bytes."""
+        """All that the listener answers to these bytes."""
         with self.connect(kind) as link:
             link.sendall(data)
             return read_all(link)
 
     def http(self, kind):
-        return http.client.HTTPConnection("127.0.0.1", self.door(kind).port, timeout=10)
+        return http.client.HTTPConnection("127.0.0.1", self.listener(kind).port, timeout=10)
 
     def request(self, method, target, body=None, headers=None, kind=None):
-        """A path goes to the service's door, and a URL to the proxy. The reply has `text`."""
+        """A path goes to the service's listener, and a URL to the proxy. The reply has `text`."""
         link = self.http(kind or ("service" if target.startswith("/") else "proxy"))
         try:
             body = json.dumps(body) if isinstance(body, dict) else body

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandbox.gateway.caller_proxy import proxy_for
-from sandbox.gateway.egress import Reach
+from sandbox.gateway.proxy.egress import Reach
+from sandbox.gateway.transport.caller_proxy import proxy_for
 from sandbox.grant import endpoints
 from tests.gateway.gate import ENDPOINT, WORLD, grant_from
 

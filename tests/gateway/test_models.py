@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sandbox.gateway.budget import Budget, Cost, Exhausted
+from sandbox.gateway.metering.budget import Budget, Cost, Exhausted
 from sandbox.grant.limits import Limits
 from tests.gateway.gate import BUDGET, SECRET
 from tests.gateway.servers import model

@@ -11,14 +11,14 @@ import h11
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandbox.gateway import socks
-from sandbox.gateway.client import Client
-from sandbox.gateway.credentials import Mask
-from sandbox.gateway.patterns import parse_target, route
+from sandbox.gateway.metering.usage import Usage, UsageReader
 from sandbox.gateway.problems import Problem
-from sandbox.gateway.proxy_door import destination
-from sandbox.gateway.sockets import receive_exactly
-from sandbox.gateway.usage import Usage, UsageReader
+from sandbox.gateway.proxy import socks
+from sandbox.gateway.proxy.listener import destination
+from sandbox.gateway.services.credentials import Mask
+from sandbox.gateway.services.patterns import parse_target, route
+from sandbox.gateway.transport.client import Client
+from sandbox.gateway.transport.sockets import receive_exactly
 
 HOSTS = {
     "a.test": "a.test",

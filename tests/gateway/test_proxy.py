@@ -1,4 +1,4 @@
-"""The egress proxy and the plain doors, against servers on loopback."""
+"""The egress proxy and the plain listeners, against servers on loopback."""
 
 import http.client
 import os
@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sandbox.gateway import client, ledger, server, upstream
+from sandbox.gateway import ledger, server
+from sandbox.gateway.transport import client, upstream
 from tests.gateway.gate import ENDPOINT, WORLD, read_all
 from tests.gateway.servers import echo, proxy_to
 
@@ -27,7 +28,7 @@ def local(*servers):
 
 
 def tunnel(gate, host, port, context):
-    link = http.client.HTTPSConnection("127.0.0.1", gate.door("proxy").port, context=context)
+    link = http.client.HTTPSConnection("127.0.0.1", gate.listener("proxy").port, context=context)
     link.set_tunnel(host, port)
     link.request("GET", "/")
     return link.getresponse().read()
@@ -39,7 +40,7 @@ def test_a_granted_port_is_reached_and_a_second_is_denied(serve, open_gate, how)
     gate = open_gate(local(granted))
 
     def curl(port):
-        proxy = f"127.0.0.1:{gate.door('proxy').port}"
+        proxy = f"127.0.0.1:{gate.listener('proxy').port}"
         command = ["curl", "-q", "-fsS", *how.split(), proxy, f"http://localhost:{port}/"]
         return subprocess.run(command, env={"PATH": os.defpath}, capture_output=True, text=True)
 
@@ -154,7 +155,7 @@ def test_observe_mode_reports_what_the_packet_lacks_and_holds_the_ceiling(serve,
 def test_an_adopted_connection_is_served_with_exact_byte_counts(serve, open_gate):
     gate = open_gate(local(serve()))
     ours, theirs = socket.socketpair()
-    gate.gateway.adopt(gate.door("tcp"), theirs.detach())
+    gate.gateway.adopt(gate.listener("tcp"), theirs.detach())
     with ours:
         ours.sendall(GET)
         answer = read_all(ours)
@@ -163,7 +164,7 @@ def test_an_adopted_connection_is_served_with_exact_byte_counts(serve, open_gate
     assert (place.sent, place.received) == (len(GET), len(answer))
 
 
-def test_a_unix_door_does_not_follow_a_link_planted_later(open_gate, tmp_path):
+def test_a_unix_listener_does_not_follow_a_link_planted_later(open_gate, tmp_path):
     granted, other = tmp_path / "granted", tmp_path / "other"
     with (
         socket.create_server(str(granted), family=socket.AF_UNIX) as listener,

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from sandbox.errors import Refused
-from sandbox.gateway.routes import FIRST_PORT, Door, Routes, plan_routes
+from sandbox.gateway.routes import FIRST_PORT, Listener, Routes, plan_routes
 from tests.gateway.gate import BUDGET, ENDPOINT, grant_from, services_from
 from tests.world import REPO
 
@@ -21,23 +21,24 @@ def plan(grant):
 
 def test_a_run_with_no_network_has_no_routes_and_loads_no_server():
     assert plan({"read.file.project": True}) == Routes()
-    code = "import sys, sandbox.gateway.routes, sandbox.gateway.budget; print(*sys.modules)"
+    modules = "sandbox.gateway.routes, sandbox.gateway.metering.budget"
+    code = f"import sys, {modules}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"h11", "ssl", "idna", "sandbox.gateway.server"} & set(loaded)
 
 
-def test_localhost_gets_a_door_on_both_addresses_and_the_proxy_avoids_its_port():
+def test_localhost_gets_a_listener_on_both_addresses_and_the_proxy_avoids_its_port():
     target = f"localhost:{FIRST_PORT}"
-    assert plan({ENDPOINT: [target, f"127.0.0.1:{FIRST_PORT}"]}).doors == (
-        Door("tcp", "127.0.0.1", FIRST_PORT, target),
-        Door("tcp", "::1", FIRST_PORT, target),
-        Door("proxy", "127.0.0.1", FIRST_PORT + 1),
+    assert plan({ENDPOINT: [target, f"127.0.0.1:{FIRST_PORT}"]}).listeners == (
+        Listener("tcp", "127.0.0.1", FIRST_PORT, target),
+        Listener("tcp", "::1", FIRST_PORT, target),
+        Listener("proxy", "127.0.0.1", FIRST_PORT + 1),
     )
 
 
 def test_sockets_alone_need_no_proxy():
     routes = plan({ENDPOINT: ["unix:/run/db"], "authenticate-as.credential.signing": ["/run/ssh"]})
-    assert [(door.kind, door.address) for door in routes.doors] == [
+    assert [(listener.kind, listener.address) for listener in routes.listeners] == [
         ("unix", "/run/db"),
         ("unix", "/run/ssh"),
     ]

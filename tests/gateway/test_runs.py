@@ -1,4 +1,4 @@
-"""Services, models and local doors under `sandbox run`."""
+"""Services, models and local listeners under `sandbox run`."""
 
 import json
 import socket

@@ -1,4 +1,4 @@
-"""A service's door: routes, credentials and replies."""
+"""A service's listener: routes, credentials and replies."""
 
 from base64 import b64encode
 

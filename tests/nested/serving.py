@@ -5,7 +5,7 @@ import socket
 import subprocess
 from contextlib import contextmanager
 
-from sandbox import client, protocol
+from sandbox.wire import client, protocol
 from tests.world import SANDBOX, World
 
 TIERS = {"full": (), "landlock": ("no-userns",)}

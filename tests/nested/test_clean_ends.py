@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from sandbox import frames, protocol
+from sandbox.wire import frames, protocol
 from tests.nested.parents import EXECUTE, inside, python
 from tests.nested.serving import connect, hear, request, submit, thin
 from tests.nested.watching import below, by_unit, living, named, until

@@ -36,7 +36,7 @@ def test_the_thin_client_runs_as_the_command_does_and_imports_almost_nothing(ser
     assert records(served)[record["id"]] == record
     assert not (served.root / "unused").exists()
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "sandbox.client" in imported
+    assert "sandbox.wire.client" in imported
     assert not {"click", "pydantic", "json", "re", "socket", "typing"} & imported
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sandbox.supervisor import family
+from sandbox.supervisor import nested
 from tests.gateway.servers import Server, model
 from tests.nested.parents import EXECUTE, READ, WRITE, inside, python
 from tests.nested.watching import by_unit, records
@@ -120,11 +120,11 @@ def test_depth_is_bounded(either):
     packet = {"spawn": True, "grant": {READ: ["again.json"]}}
     either.write("again.json", packet)
     again = ("sandbox", "run", "--quiet", "--packet", "again.json", "--")
-    ran = either.run(packet, *again * (family.MAX_DEPTH + 1), "sandbox", "--help")
+    ran = either.run(packet, *again * (nested.MAX_DEPTH + 1), "sandbox", "--help")
     assert ran.returncode == 125
-    assert f"limit of {family.MAX_DEPTH} levels" in ran.stderr
+    assert f"limit of {nested.MAX_DEPTH} levels" in ran.stderr
     statuses = [record["outcome"]["status"] for record in records(either).values()]
-    assert statuses == ["refused"] + ["exited"] * (family.MAX_DEPTH + 1)
+    assert statuses == ["refused"] + ["exited"] * (nested.MAX_DEPTH + 1)
 
 
 def test_fan_out_and_request_size_are_bounded(either):
@@ -149,16 +149,16 @@ def test_fan_out_and_request_size_are_bounded(either):
             pass
         say([*said, again])
     """
-    given = [family.MAX_LIVE, family.MAX_CONNECTIONS]
+    given = [nested.MAX_LIVE, nested.MAX_CONNECTIONS]
     said, _ = inside(either, {"grant": {EXECUTE: ["cat"]}}, source, given)
-    limits = ["8 MiB", "50,000 arguments", "4 MiB", *[f"{family.MAX_LIVE} live runs"] * 2]
+    limits = ["8 MiB", "50,000 arguments", "4 MiB", *[f"{nested.MAX_LIVE} live runs"] * 2]
     for answer, limit in zip(said, limits, strict=False):
         assert f"limit of {limit}" in answer
     assert said[-1] == [0, ""]
 
 
 def test_the_number_of_children_is_bounded(world):
-    lowered = "from sandbox.supervisor import family; family.MAX_CHILDREN = 2; "
+    lowered = "from sandbox.supervisor import nested; nested.MAX_CHILDREN = 2; "
     lowered += "from sandbox.cli.entry import main; main()"
     source = "say([ask(packet, 'true') for packet in ({'grant': {}}, {}, {'grant': {}})])"
     argv = world.run_argv({"spawn": True, "grant": {EXECUTE: ["true"]}}, *python(source))

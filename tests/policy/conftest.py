@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from sandbox import clock
+from sandbox.base import clock
 from tests.policy.desk import Desk
 
 

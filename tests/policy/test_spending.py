@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandbox.errors import Refused
-from sandbox.gateway.budget import Cost, Exhausted
+from sandbox.gateway.metering.budget import Cost, Exhausted
 from sandbox.policy.decision import decide
 from sandbox.record.store import Store
 from tests.policy.desk import BUDGET, LLM, READ

@@ -4,9 +4,9 @@ import sqlite3
 import pytest
 
 from sandbox.errors import Refused
-from sandbox.policy import delta
 from sandbox.policy.source import from_document
 from sandbox.record.envelope import digest, unseal
+from sandbox.review import policy_delta
 from tests.policy.desk import BUDGET, LLM, READ, WORLD, WRITE, policy_of
 
 
@@ -153,14 +153,16 @@ def with_role(**terms):
 )
 def test_every_loosening_is_wider_and_its_reverse_is_not(tight, loose):
     before, after = (from_document(BASE | each, "policy").policy for each in (tight, loose))
-    assert "wider" in {change.effect for change in delta.between(before, after)}
-    assert {change.effect for change in delta.between(after, before)} == {"narrower"}
-    assert delta.between(before, before) == []
+    assert "wider" in {change.effect for change in policy_delta.between(before, after)}
+    assert {change.effect for change in policy_delta.between(after, before)} == {"narrower"}
+    assert policy_delta.between(before, before) == []
 
 
 def test_moving_an_agent_shows_what_it_gains():
     moved = BASE | {"agents": {"dev.1": {"role": "other"}}}
-    changes = delta.between(*(from_document(each, "policy").policy for each in (BASE, moved)))
+    changes = policy_delta.between(
+        *(from_document(each, "policy").policy for each in (BASE, moved))
+    )
     assert (changes[0].unit, changes[0].effect, changes[0].change) == (
         "agent dev.1",
         "wider",

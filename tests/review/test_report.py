@@ -7,10 +7,10 @@ import re
 
 import pytest
 
+from sandbox.base.text import printable
 from sandbox.grant.primitives import PRIMITIVES
 from sandbox.record.envelope import Key
 from sandbox.review import report, timeline
-from sandbox.text import printable
 from tests.review.made_up import (
     HOSTILE,
     READ,

@@ -1,0 +1,1 @@
+"""The egress proxy: which destinations a grant reaches, over HTTP, CONNECT and SOCKS5."""

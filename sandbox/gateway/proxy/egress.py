@@ -1,0 +1,101 @@
+"""Decides which destinations a grant reaches. A name is looked up once, and only if granted."""
+
+from sandbox.gateway.ledger import Ledger, Tally
+from sandbox.gateway.problems import Problem
+from sandbox.gateway.transport import dialer
+from sandbox.gateway.transport.dialer import Dialer, Way
+from sandbox.grant import endpoints
+from sandbox.grant.model import Grant
+from sandbox.grant.primitives import ENDPOINT, SIGNING, WORLD
+
+PROXY_RESOLVES = "the caller's proxy resolved names itself, so the addresses it used are unchecked"
+
+
+class Reach:
+    """The network part of one grant. Pure."""
+
+    def __init__(self, grant: Grant) -> None:
+        self._grant = grant
+
+    def primitive(self, endpoint: str) -> str | None:
+        """The primitive that covers a normalised endpoint, the narrower one first."""
+        if any(endpoints.covers(held, endpoint) for held in self._grant.instances(ENDPOINT)):
+            return ENDPOINT
+        if endpoint.removeprefix(endpoints.UNIX) in self._grant.instances(SIGNING):
+            return SIGNING
+        return WORLD if WORLD in self._grant.primitives and endpoints.is_public(endpoint) else None
+
+    def admits(self, address: str, port: int) -> bool:
+        """Whether a granted name may lead to this address."""
+        endpoint = endpoints.join(address, port)
+        return endpoints.is_public(endpoint) or self.primitive(endpoint) is not None
+
+
+class Egress:
+    def __init__(self, grant: Grant, observed: Grant | None, ledger: Ledger, dial: Dialer) -> None:
+        self._enforced = Reach(grant)
+        self._asked = Reach(observed or grant)
+        self._ledger = ledger
+        self._dial = dial
+
+    def admit(self, host: str, port: int, scheme: str = "https") -> tuple[Way, Tally]:
+        """The checked way to a normalised host. Raises Problem, and notes a denial."""
+        host = self._local_alias(host, port)
+        endpoint = endpoints.join(host, port)
+        if self._enforced.primitive(endpoint) is None:
+            raise self._ledger.deny(ENDPOINT, endpoint, fix={ENDPOINT: [endpoint]})
+        found = dialer.resolve(host)
+        addresses = tuple(address for address in found if self._enforced.admits(address, port))
+        if found and not addresses:
+            raise self._deny_private(endpoint, found[0], port)
+        by_name = not endpoints.is_address(host) and host != endpoints.LOCALHOST
+        for address in addresses if by_name else ():
+            if not endpoints.is_public(private := endpoints.join(address, port)):
+                self._use(ENDPOINT, private)
+        tally = self._tally(endpoint)
+        proxy = self._dial.proxy_for(scheme, host, port)
+        if proxy and by_name:
+            # The proxy might choose the very address that was left out.
+            if left_out := [address for address in found if address not in addresses]:
+                raise self._deny_private(endpoint, left_out[0], port)
+            self._ledger.weaken(PROXY_RESOLVES)
+        return Way(host, port, addresses, proxy), tally
+
+    def admit_socket(self, path: str) -> Tally:
+        """Counts a connection to a Unix listener, which exists only because it is granted."""
+        return self._tally(endpoints.UNIX + path)
+
+    def _local_alias(self, host: str, port: int) -> str:
+        """The granted spelling of this machine, if the request used another."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        if host == endpoints.LOCALHOST:
+            spellings = (host, *endpoints.LOCALHOST_ADDRESSES)
+            for reach in (self._asked, self._enforced):
+                for spelling in spellings:
+                    if reach.primitive(endpoints.join(spelling, port)):
+                        return spelling
+        return host
+
+    def _tally(self, endpoint: str) -> Tally:
+        primitive = self._asked.primitive(endpoint)
+        if primitive is None:
+            primitive = SIGNING if self._enforced.primitive(endpoint) == SIGNING else ENDPOINT
+        instance = endpoint.removeprefix(endpoints.UNIX) if primitive == SIGNING else endpoint
+        self._use(primitive, instance)
+        tally = self._ledger.tally(primitive, instance)
+        tally.add(connections=1)
+        return tally
+
+    def _use(self, primitive: str, instance: str) -> None:
+        self._ledger.use(primitive, instance)
+        endpoint = endpoints.UNIX + instance if primitive == SIGNING else instance
+        if self._asked.primitive(endpoint) is None:
+            self._ledger.observe(primitive, instance, {primitive: [instance]})
+
+    def _deny_private(self, endpoint: str, address: str, port: int) -> Problem:
+        return self._ledger.deny(
+            ENDPOINT,
+            endpoint,
+            fix={ENDPOINT: [endpoints.join(address, port)]},
+            hint=f"its name resolves to {address}, which is not public and must be named too",
+        )

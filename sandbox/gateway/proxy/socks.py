@@ -1,0 +1,52 @@
+"""The SOCKS5 handshake (RFC 1928), for TCP connections only."""
+
+import socket
+from collections.abc import Callable
+
+from sandbox.gateway.problems import Problem
+from sandbox.grant import endpoints
+
+VERSION = 5
+_NO_LOGIN, _LOGIN, _NO_METHOD = 0, 2, 0xFF
+_CONNECT = 1
+_IPV4, _NAME, _IPV6 = 1, 3, 4
+# SOCKS has no room for words, so each of the gateway's statuses becomes its nearest code.
+_CODES = {200: 0, 403: 2, 504: 4, 502: 5, 405: 7, 400: 8}
+
+
+def read_request(read: Callable[[int], bytes], write: Callable[[bytes], None]) -> tuple[str, int]:
+    """The normalised host and port that the client asks for. `read` returns exactly that many."""
+    offered = read(read(2)[1])
+    if _NO_LOGIN in offered:
+        write(bytes([VERSION, _NO_LOGIN]))
+    elif _LOGIN in offered:
+        # Some clients insist on one. The listener is the child's alone, so any will do.
+        write(bytes([VERSION, _LOGIN]))
+        read(read(2)[1])
+        read(read(1)[0])
+        write(b"\x01\x00")
+    else:
+        write(bytes([VERSION, _NO_METHOD]))
+        raise ConnectionAbortedError("no SOCKS method in common")
+    version, command, _, kind = read(4)
+    if version != VERSION or kind not in (_IPV4, _NAME, _IPV6):
+        raise Problem(400, "not a SOCKS5 request")
+    if kind == _NAME:
+        host = read(read(1)[0]).decode(errors="replace").removeprefix("[").removesuffix("]")
+    elif kind == _IPV4:
+        host = socket.inet_ntop(socket.AF_INET, read(4))
+    else:
+        host = socket.inet_ntop(socket.AF_INET6, read(16))
+    port = int.from_bytes(read(2), "big")
+    if command != _CONNECT:
+        raise Problem(405, "only CONNECT is supported")
+    if port == 0:
+        raise Problem(400, "port 0 is no destination")
+    try:
+        return endpoints.normal_host(host), port
+    except ValueError as error:
+        raise Problem(400, str(error)) from None
+
+
+def reply(status: int) -> bytes:
+    return bytes([VERSION, _CODES.get(status, 1), 0, _IPV4]) + bytes(6)

@@ -1,0 +1,1 @@
+"""Services: permitted routes, with a credential that the child never sees."""

@@ -1,0 +1,98 @@
+"""Reads a service's secret, turns it into a header, and keeps it out of replies."""
+
+import os
+import stat
+from base64 import b64encode
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+from sandbox.errors import Refused
+from sandbox.gateway.services.model import Service
+
+MAX_SECRET = 16 * 1024
+# Anything shorter is a placeholder, such as `ollama`, and masking it would garble replies.
+_SHORTEST_MASKED = 8
+
+
+@dataclass(frozen=True)
+class Secret:
+    """`spellings` holds the secret and the other forms in which a reply could echo it."""
+
+    header: tuple[bytes, bytes] = field(repr=False)
+    spellings: tuple[str, ...] = field(repr=False)
+
+
+def load_secret(name: str, service: Service, environ: Mapping[str, str]) -> Secret | None:
+    credential = service.credential
+    if credential is None:
+        return None
+    if credential.file is not None:
+        path = credential.file
+        if path.startswith("~"):
+            path = (environ.get("HOME") or os.path.expanduser("~")) + path[1:]
+        source, value = f"the file {path}", _read(name, path).strip()
+    else:
+        source, value = (
+            f"the variable {credential.env}",
+            environ.get(str(credential.env), "").strip(),
+        )
+    if not value:
+        raise Refused(f"service {name}: {source} holds no credential; set it for the launcher")
+    if len(value) > MAX_SECRET or not (value.isascii() and value.isprintable()):
+        raise Refused(f"service {name}: {source} must hold only the secret, on one line of ASCII")
+    spellings = [value, quote(value, safe=""), value.replace("/", "\\/")]
+    if credential.username is not None:
+        spellings.append(b64encode(f"{credential.username}:{value}".encode()).decode())
+        header, text = "authorization", f"Basic {spellings[-1]}"
+    elif credential.header is not None:
+        header, text = credential.header, value
+    elif service.kind == "anthropic" and credential.scheme is None:
+        header, text = "x-api-key", value
+    else:
+        header, text = "authorization", f"Bearer {value}"
+    return Secret((header.encode(), text.encode()), tuple(dict.fromkeys(spellings)))
+
+
+def _read(name: str, path: str) -> str:
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise Refused(f"service {name}: the credential {path} is not a regular file")
+        with open(path, "rb") as file:
+            raw = file.read(2 * MAX_SECRET + 4)
+    except OSError as error:
+        raise Refused(
+            f"service {name}: cannot read the credential {path}: {error.strerror}"
+        ) from None
+    is_utf16 = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return raw.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+
+
+class Mask:
+    """Overwrites a secret with as many stars, also when it is split between two reads."""
+
+    def __init__(self, spellings: Sequence[str]) -> None:
+        self._secrets = [text.encode() for text in spellings if len(text) >= _SHORTEST_MASKED]
+        self._held = b""
+
+    def whole(self, data: bytes) -> bytes:
+        for secret in self._secrets:
+            data = data.replace(secret, b"*" * len(secret))
+        return data
+
+    def feed(self, data: bytes) -> bytes:
+        data = self.whole(self._held + data)
+        cut = min((_start_of_tail(data, secret) for secret in self._secrets), default=len(data))
+        self._held = data[cut:]
+        return data[:cut]
+
+    def finish(self) -> bytes:
+        return self._held
+
+
+def _start_of_tail(data: bytes, secret: bytes) -> int:
+    """Where an ending of `data` starts that could grow into `secret`."""
+    at = data.find(secret[:1], max(len(data) - len(secret) + 1, 0))
+    while at >= 0 and not secret.startswith(data[at:]):
+        at = data.find(secret[:1], at + 1)
+    return at if at >= 0 else len(data)

@@ -1,0 +1,202 @@
+"""Services as a policy defines them: where one is, its credential, and what it permits."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from sandbox.base.documents import Document
+from sandbox.gateway.services import patterns
+from sandbox.grant import endpoints, instances
+from sandbox.grant.primitives import SERVICE_PRIMITIVES, primitive_named
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+_CONFUSABLE = str.maketrans("01i", "oll", "-_. ")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a URL leads. `host` is normalised."""
+
+    tls: bool
+    host: str
+    port: int
+
+    @property
+    def endpoint(self) -> str:
+        return endpoints.join(self.host, self.port)
+
+    @property
+    def authority(self) -> str:
+        return self.endpoint.removesuffix(":443" if self.tls else ":80")
+
+    @property
+    def url(self) -> str:
+        return f"{'https' if self.tls else 'http'}://{self.authority}"
+
+
+def origin_of(scheme: str, authority: str) -> Origin:
+    """Raises ValueError."""
+    if scheme.lower() not in _DEFAULT_PORTS:
+        raise ValueError("a URL must start with https:// or http://")
+    if "@" in authority:
+        raise ValueError("a URL may not hold a login")
+    host, port = endpoints.split(authority)
+    default = _DEFAULT_PORTS[scheme.lower()]
+    return Origin(default == 443, endpoints.normal_host(host), port or default)
+
+
+def _url(text: str) -> str:
+    parts = urlsplit(text.strip())
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("write the URL without a login or a query; a secret goes in `credential`")
+    origin = origin_of(parts.scheme, parts.netloc)
+    return origin.url + patterns.parse_target(parts.path or "/").path.rstrip("/")
+
+
+def _tidy(text: Any) -> Any:
+    return text.strip().lower() if isinstance(text, str) else text
+
+
+def _credential_file(text: str) -> str:
+    path = instances.normal_path(text.strip())
+    if path[0] not in "/~":
+        raise ValueError(f"{text!r} is relative; write an absolute or ~ path")
+    return path
+
+
+def _header_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", text.strip()):
+        raise ValueError(f"{text!r} is not a header's name; write one such as X-Api-Key")
+    return text.strip().lower()
+
+
+def _permits(given: Any) -> Any:
+    if not isinstance(given, dict):
+        return given
+    permits = {primitive_named(text): routes for text, routes in given.items()}
+    if len(permits) < len(given):
+        raise ValueError("a primitive is listed twice; merge its two lists into one")
+    for primitive in permits:
+        if primitive not in SERVICE_PRIMITIVES:
+            raise ValueError(
+                f"{primitive} is not a service's primitive; use {', '.join(SERVICE_PRIMITIVES)}"
+            )
+    return permits
+
+
+Routes = Annotated[
+    list[Annotated[str, AfterValidator(patterns.normal_route)]], Field(max_length=1000)
+]
+Name = Annotated[str, AfterValidator(instances.plain_text), AfterValidator(str.strip)]
+Dollars = Annotated[float, Field(ge=0, le=1e6, strict=True)]
+Tokens = Annotated[int, Field(gt=0, le=10**9, strict=True)]
+
+
+class Credential(Document):
+    """Where the launcher finds the secret, and how it is sent.
+
+    `header` sends it bare in that header, and `username` sends it as a basic password. With
+    neither it is a bearer token, or `x-api-key` for the kind `anthropic`.
+    """
+
+    env: Annotated[str, AfterValidator(instances.variable_name)] | None = None
+    file: Annotated[str, AfterValidator(_credential_file)] | None = None
+    scheme: Annotated[Literal["bearer", "header", "basic"], BeforeValidator(_tidy)] | None = None
+    header: Annotated[str, AfterValidator(_header_name)] | None = None
+    username: Name | None = None
+
+    @model_validator(mode="after")
+    def _check_choices(self) -> Self:
+        if (self.env is None) == (self.file is None):
+            raise ValueError('give one of `env` and `file`, such as {"env": "LLM_KEY"}')
+        for scheme, key, value in (
+            ("header", "header", self.header),
+            ("basic", "username", self.username),
+        ):
+            if self.scheme == scheme and value is None:
+                raise ValueError(f"the scheme {scheme} needs `{key}`; add it")
+            if value is not None and self.scheme not in (None, scheme):
+                raise ValueError(f"`{key}` belongs to the scheme {scheme}; remove one of them")
+        if self.header and self.username:
+            raise ValueError("give `header` or `username`, not both")
+        return self
+
+
+class Price(Document):
+    """Dollars for a million tokens, and `call` for each request."""
+
+    input: Dollars = 0
+    output: Dollars = 0
+    cache_read: Dollars | None = None
+    cache_write: Dollars | None = None
+    call: Dollars = 0
+
+    @model_validator(mode="after")
+    def _check_complete(self) -> Self:
+        given = self.model_fields_set
+        if given != {"call"} and not given >= {"input", "output"}:
+            raise ValueError("give `input` and `output`, in dollars for a million tokens")
+        return self
+
+
+class Service(Document):
+    """Routes are relative to `url`. `prices` and `models` may use `*` in a model's name."""
+
+    url: Annotated[str, AfterValidator(_url)]
+    kind: Annotated[Literal["http", "openai", "anthropic"], BeforeValidator(_tidy)] = "http"
+    about: str | None = None
+    credential: Credential | None = None
+    permits: Annotated[dict[str, Routes], BeforeValidator(_permits)]
+    forbidden: Routes = []
+    models: list[Name] | None = None
+    prices: dict[Name, Price] = {}
+    reply_tokens: Tokens = 4096
+    context_tokens: Tokens = 1_000_000
+    length_field: Literal["max_tokens", "max_completion_tokens"] | None = None
+
+    @model_validator(mode="after")
+    def _check_transport(self) -> Self:
+        origin = self.origin
+        if self.credential and not origin.tls and not endpoints.is_loopback(origin.endpoint):
+            raise ValueError("url: http:// would send the credential in the clear; use https://")
+        return self
+
+    @property
+    def origin(self) -> Origin:
+        parts = urlsplit(self.url)
+        return origin_of(parts.scheme, parts.netloc)
+
+    @property
+    def base_path(self) -> str:
+        return urlsplit(self.url).path
+
+    def price(self, model: str) -> Price | None:
+        """The model's own price, or that of the longest pattern that matches it."""
+        fitting = [name for name in self.prices if patterns.wildcard_matches(name, model)]
+        if not fitting:
+            return None
+        return self.prices[model if model in fitting else max(fitting, key=len)]
+
+
+def _distinct_names(given: Any) -> Any:
+    if not isinstance(given, dict):
+        return given
+    seen: dict[str, str] = {}
+    for name in map(str, given):
+        if not name.isascii():
+            raise ValueError(
+                f"the name {name!a} has letters that can pass for others; use a to z, digits and -"
+            )
+        shape = name.lower().translate(_CONFUSABLE).replace("rn", "m").replace("vv", "w")
+        if shape in seen:
+            raise ValueError(f"the names {seen[shape]!r} and {name!r} look alike; rename one")
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9 ._-]{0,63}", name.strip()):
+            raise ValueError(f"{name!r} is not a service's name; use letters, digits and -")
+        seen[shape] = name
+    return {str(name).strip(): service for name, service in given.items()}
+
+
+Services = Annotated[dict[str, Service], BeforeValidator(_distinct_names), Field(max_length=1000)]

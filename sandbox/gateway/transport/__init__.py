@@ -1,0 +1,1 @@
+"""Connections and HTTP messages, for the proxy and for services."""

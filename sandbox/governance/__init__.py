@@ -1,0 +1,1 @@
+"""What an operator does: policy versions, approvals, overrides and the kill switch."""

@@ -1,0 +1,1 @@
+"""Other tools' formats: ABP's policies and Claude Code's hook."""

@@ -1,0 +1,153 @@
+"""Claude Code's hook protocol: one event in, and one answer out."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from sandbox.base import documents
+from sandbox.errors import Refused
+from sandbox.grant.model import Grant
+from sandbox.policy import switch
+from sandbox.policy.decision import Ask, Decision, decide
+from sandbox.policy.observing import KINDS
+from sandbox.record.packets import OpenedPacket, open_packet
+from sandbox.record.state import state_folder
+from sandbox.record.store import Store
+
+# Claude Code moves longer context to a file, which the agent may never open.
+MAX_CONTEXT = 10_000
+_SHELL = ("bash", "-c")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The hook's options. All but `allow` are those of `sandbox run`."""
+
+    packet: str
+    project: str | None
+    policy: str | None
+    agent: str | None
+    observe: bool
+    allow: bool
+
+    def located(self, path: str) -> str:
+        # The agent's `cd` moves the hook too, and must not choose another packet.
+        start = os.environ.get("CLAUDE_PROJECT_DIR") or os.getcwd()
+        return os.path.abspath(os.path.join(start, os.path.expanduser(path)))
+
+    @property
+    def root(self) -> str:
+        return os.path.realpath(self.located(self.project or "."))
+
+
+def answer(raw: bytes, settings: Settings) -> dict[str, Any] | None:
+    """What to print, or None for an event that is not ours. Raises Refused."""
+    event = documents.parse(raw, "the hook's input")
+    name = event.get("hook_event_name") if isinstance(event, dict) else None
+    if not isinstance(name, str):
+        raise Refused("the hook's input has no hook_event_name; it must come from Claude Code")
+    if name in ("SessionStart", "SubagentStart"):
+        output: dict[str, Any] = {"additionalContext": _restate(settings)}
+    elif name == "PreToolUse" and not isinstance(event.get("tool_name"), str):
+        raise Refused("the hook's input has no tool_name; it must come from Claude Code")
+    elif name == "PreToolUse" and event["tool_name"] == "Bash":
+        output = _rewrite(event, settings)
+    else:
+        return None
+    return {"hookSpecificOutput": {"hookEventName": name, **output}}
+
+
+def may_fail_open(settings: Settings) -> bool:
+    """Only where nothing is enforced anyway, and never past a hold or against the policy."""
+    with suppress(Exception):
+        switch.refuse_if_held(state_folder(), settings.root)
+        decision = _decide(OpenedPacket(Grant("hook", {}, "A0"), "", None), settings)
+        return len(decision.governance.observed) == len(KINDS)
+    return False
+
+
+def _rewrite(event: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    call = event.get("tool_input")
+    if not isinstance(call, dict) or not isinstance(call.get("command"), str):
+        raise Refused("the hook's input has no tool_input.command; it must come from Claude Code")
+    packet = _open(settings)
+    # -P keeps a `sandbox` folder in the agent's directory from being run in our place.
+    words = [sys.executable, "-P", "-m", "sandbox", "run", f"--project={settings.root}"]
+    words.append(f"--packet={settings.located(settings.packet)}")
+    words += [f"--policy={settings.located(settings.policy)}"] if settings.policy else []
+    words += [f"--as={settings.agent}"] if settings.agent else []
+    words += ["--observe"] if settings.observe else []
+    asks_nobody = settings.allow or event.get("permission_mode") == "bypassPermissions"
+    return {
+        "permissionDecision": "allow" if asks_nobody else "ask",
+        "permissionDecisionReason": f"runs under the packet {packet.grant.unit}",
+        # It replaces the whole input, so the other fields come along.
+        "updatedInput": call | {"command": shlex.join([*words, "--", *_SHELL, call["command"]])},
+    }
+
+
+def _restate(settings: Settings) -> str:
+    from sandbox.governance.display import text
+
+    packet = _open(settings)
+    try:
+        decision = _decide(packet, settings)
+        lines = _describe(decision.grant, decision.reasons)
+    except Refused as refusal:
+        lines = _describe(packet.grant, (f"commands are refused at present: {refusal}",))
+    whole = text(lines)
+    cut = f"\n(cut short; the whole grant is in {settings.located(settings.packet)})"
+    return whole if len(whole) <= MAX_CONTEXT else whole[: MAX_CONTEXT - len(cut)] + cut
+
+
+def _describe(grant: Grant, reasons: tuple[str, ...]) -> Iterator[str]:
+    from sandbox.governance.display import grant_lines
+
+    yield f"Bash commands in this session run in a sandbox, under the packet {grant.unit}."
+    yield "What is outside the grant is denied. Only an operator can widen the grant."
+    yield "Each command starts afresh: `cd` and `export` do not carry over to the next."
+    if grant.mandate:
+        yield f"Mandate: {grant.mandate}"
+    yield from (f"Note: {reason}" for reason in reasons)
+    if limits := grant.limits.stated():
+        yield "Limits: " + ", ".join(f"{name} {value:.15g}" for name, value in limits.items())
+    if grant.deny:
+        yield f"Hidden: {shlex.join(grant.deny)}"
+    yield "Grant:"
+    yield from grant_lines(grant.primitives)
+
+
+def _open(settings: Settings) -> OpenedPacket:
+    path = settings.located(settings.packet)
+    return open_packet(documents.read(path, "packet"), f"packet {path}", settings.packet)
+
+
+def _decide(packet: OpenedPacket, settings: Settings) -> Decision:
+    from sandbox.plan.resolve import Resolver
+
+    resolve = Resolver(settings.root, os.path.realpath(os.path.expanduser("~"))).resolve
+    ask = Ask(
+        grant=resolve(packet.grant),
+        packet_digest=packet.digest,
+        issuer=packet.issuer,
+        command=_SHELL,
+        project=settings.root,
+        cwd=settings.root,
+        agent=settings.agent,
+        policy_file=settings.located(settings.policy) if settings.policy else None,
+        observe=settings.observe,
+        uid=os.getuid(),
+        resolve=resolve,
+        dry=True,
+    )
+    with _existing_store() as store:
+        return decide(ask, store)
+
+
+def _existing_store() -> AbstractContextManager[Store | None]:
+    state = state_folder()
+    return Store(state) if os.path.exists(os.path.join(state, "store.db")) else nullcontext()

@@ -1,0 +1,254 @@
+"""A confined command's life: its listeners, its signals, its limits and its end."""
+
+import os
+import queue
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from sandbox.base import clock
+from sandbox.linux.command import NAME_SERVER
+from sandbox.linux.handle import Cell
+from sandbox.linux.rights import READ
+from sandbox.plan.model import Plan
+from sandbox.record.model import Outcome
+from sandbox.supervisor import limits
+from sandbox.supervisor.callers import Caller, End
+from sandbox.supervisor.nested import NestedRuns
+from sandbox.trace import lookups
+from sandbox.trace.usage import Usage
+from sandbox.trace.watcher import Watcher
+
+if TYPE_CHECKING:
+    from sandbox.gateway.server import Gateway, Traffic
+
+SWITCH_SECONDS = 0.2
+TIMED_OUT = 124
+KILLED = 128 + int(signal.SIGKILL)
+
+
+class Monitor:
+    """Takes over `handed`, the descriptors that set-up passed out."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        nested: NestedRuns,
+        stop_reason: Callable[[], str | None],
+        cell: Cell,
+        handed: dict[str, int],
+        gateway: "Gateway | None",
+        watcher: Watcher | None,
+        calls: Mapping[int, str],
+    ) -> None:
+        self._cell, self._handed, self._gateway = cell, handed, gateway
+        self._stop_reason = stop_reason
+        self._plan, self._limits = plan, plan.grant.limits
+        self.usage = Usage(plan.view, learning="status" in (plan.setup.filter_features or ()))
+        self.nested = nested
+        self.member = nested.member = limits.Member(cell.pid, handed.get("scratch", cell.private))
+        self._lock = threading.Lock()
+        self._end: End | None = None
+        self._limit: str | None = None
+        self._was_full = False
+        self._watcher = watcher
+        self._readers: dict[int, Callable[[], object]] = {}
+        self._requests: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._open_listeners()
+        if watcher:
+            watcher.begin(plan, calls, handed, cell.pid, self.usage, self._adopt, self._count)
+
+    def supervise(
+        self, caller: Caller, outcome: Callable[..., Outcome], parent: "Monitor | None"
+    ) -> tuple[Outcome, "Traffic | None"]:
+        status, others, cpu, peak = self._wait(caller)
+        self._was_full |= limits.is_full(self.member.scratch, self._limits)
+        if self._limits.processes and others + 1 > self._limits.processes:
+            self._end_for("processes")
+        self.nested.close()
+        self._stop_watching()
+        if self._gateway and not self._end:
+            self._gateway.deliver()
+        traffic = self._gateway.close() if self._gateway else None
+        for primitive, instances in traffic.used.items() if traffic else ():
+            self.usage.named[primitive] |= instances
+        if parent:
+            parent.absorb(self, cpu + self.nested.cpu_of_ended)
+        return outcome(
+            *self._verdict(status), limit=self._limit, cpu_seconds=round(cpu, 3), peak_memory=peak
+        ), traffic
+
+    def absorb(self, child: "Monitor", cpu: float) -> None:
+        """What is the child's own runtime may be a use of this run's grant."""
+        setup, entry = child._plan.setup, child._plan.files.entry
+        with self._lock:
+            self.usage.absorb(child.usage)
+            if not child._plan.layout.is_own(setup.program):
+                name = setup.argv[0]
+                shown = self._plan.resolver.shown(setup.program) if "/" in name else name
+                self.usage.start(os.path.realpath(setup.program), shown)
+            if entry:
+                self.usage.use(entry, READ)
+            self.nested.cpu_of_ended += cpu
+
+    def close(self) -> None:
+        self._cell.close()
+        self.nested.close()
+        self._stop_watching()
+        while not self._requests.empty():
+            os.close(self._requests.get())
+        while self._handed:
+            os.close(self._handed.popitem()[1])
+
+    def _stop_watching(self) -> None:
+        if self._watcher:
+            self._watcher.close()
+
+    def _open_listeners(self) -> None:
+        plan, handed = self._plan, self._handed
+        listeners = {
+            (listener.address, listener.port): listener for listener in plan.routes.listeners
+        }
+        for index, place in enumerate(plan.setup.listeners):
+            if (name := f"listener {index}") not in handed:
+                continue
+            descriptor = handed[name]
+            if self._gateway and place in listeners:
+                self._gateway.listen(listeners[place], handed.pop(name))
+            elif place == NAME_SERVER:
+                self._readers[descriptor] = lambda d=descriptor: lookups.answer(
+                    d, plan.grant, self.usage
+                )  # type: ignore[misc]
+            else:
+                self._readers[descriptor] = lambda d=descriptor: self._accept(d)  # type: ignore[misc]
+        if plan.grant.spawn and self._cell.private:
+            handed["requests"] = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_SEMAPHORE)
+            self._readers[handed["requests"]] = self._take_request
+
+    def _accept(self, descriptor: int) -> None:
+        listener = socket.socket(fileno=descriptor)
+        with suppress(OSError):
+            self.nested.welcome(listener.accept()[0].detach())
+        listener.detach()
+
+    def _adopt(self, address: str, port: int, descriptor: int) -> None:
+        """Called by the watcher, whose thread has given up powers that a nested run will need."""
+        listener = next(
+            (
+                one
+                for one in self._plan.routes.listeners
+                if (one.address, one.port) == (address, port)
+            ),
+            None,
+        )
+        if listener and self._gateway:
+            self._gateway.adopt(listener, descriptor)
+        else:
+            self._requests.put(descriptor)
+            os.eventfd_write(self._handed["requests"], 1)
+
+    def _take_request(self) -> None:
+        os.eventfd_read(self._handed["requests"])
+        self.nested.welcome(self._requests.get())
+
+    def _wait(self, caller: Caller) -> tuple[int | None, int, float, int | None]:
+        """The command's wait status, how many others were left, CPU time and peak memory."""
+        control, asker = self._cell.control, caller.descriptor()
+        waiting = select.poll()
+        for descriptor in (control.fileno(), *self._readers, *([] if asker is None else [asker])):
+            waiting.register(descriptor, select.POLLIN)
+        step = limits.SAMPLE_SECONDS if limits.is_sampled(self._limits) else SWITCH_SECONDS
+        deadline, why = self._deadline()
+        next_sample, next_switch = time.monotonic() + step, time.monotonic() + SWITCH_SECONDS
+        while True:
+            pause = max(min(next_sample, deadline) - time.monotonic(), 0)
+            for descriptor, _ in waiting.poll(None if self._end else pause * 1000):
+                if descriptor in self._readers:
+                    self._readers[descriptor]()
+                elif descriptor == asker:
+                    if self._obey(caller):
+                        waiting.unregister(descriptor)
+                elif (message := control.receive()[0])[0] == "stopped":
+                    caller.stopped(message[1], self._cell)
+                elif message[0] == "ended":
+                    return message[1:]  # type: ignore[no-any-return]
+                else:
+                    self._stop(End("killed", "its init process was killed"))
+                    return None, 0, 0, None
+            if (now := time.monotonic()) >= deadline:
+                self._stop(
+                    End("timeout", why), "wall_seconds" if why.startswith("limits") else None
+                )
+            if now >= next_sample and not self._end:
+                self._sample()
+                # A large tree takes long to measure, and gets no more than a tenth of the time.
+                next_sample = time.monotonic() + max(step, 9 * min(time.monotonic() - now, 0.02))
+            if now >= next_switch:
+                next_switch = now + SWITCH_SECONDS - 0.01
+                if reason := self._stop_reason():
+                    self._stop(End("killed", reason))
+
+    def _deadline(self) -> tuple[float, str]:
+        seconds, expiry = self._limits.wall_seconds, self._plan.grant.expires_at
+        ends = (
+            [(seconds, f"limits.wall_seconds of {seconds:g} passed; raise it")] if seconds else []
+        )
+        ends += [((expiry - clock.now()).total_seconds(), "the packet expired")] if expiry else []
+        left, why = min(ends, default=(float("inf"), ""))
+        return time.monotonic() + left, why
+
+    def _obey(self, caller: Caller) -> bool:
+        """Whether the caller has said its last word."""
+        for event in caller.events():
+            if isinstance(event, End):
+                self._stop(event)
+                return True
+            with self._lock:
+                self._cell.tell_init("signal", event.number, event.whom)
+        return False
+
+    def _count(self) -> None:
+        if self._limits.processes:
+            self._sample()
+
+    def _sample(self) -> None:
+        if limits.is_sampled(self._limits):
+            others = self.nested.descendants()
+            ended = sum(run.cpu_of_ended for run in (self.nested, *others))
+            self._was_full |= limits.is_full(self.member.scratch, self._limits)
+            if name := limits.exceeded(
+                self._limits, [self.member, *(one.member for one in others if one.member)], ended
+            ):
+                self._end_for(name)
+
+    def _end_for(self, name: str) -> None:
+        self._stop(End("limit", self._passed(name)), name)
+
+    def _passed(self, name: str) -> str:
+        return f"limits.{name} of {self._limits.stated()[name]:.15g} was passed; raise it"
+
+    def _stop(self, end: End, limit: str | None = None) -> None:
+        with self._lock:
+            if not self._end:
+                self._end, self._limit = end, limit
+                self._cell.tell_init("end")
+
+    def _verdict(self, status: int | None) -> tuple[str, int, str | None]:
+        if self._end or status is None:
+            end = self._end or End("killed", "its launcher ended it")
+            return end.status, TIMED_OUT if end.status == "timeout" else KILLED, end.reason
+        code = os.waitstatus_to_exitcode(status)
+        exit_code = code if code >= 0 else 128 - code
+        self._limit = limits.behind(exit_code, self._limits) or (
+            "scratch" if code and self._was_full else None
+        )
+        if self._limit:
+            return "limit", exit_code, self._passed(self._limit)
+        if code < 0:
+            return "signalled", exit_code, f"ended by signal {-code} ({signal.strsignal(-code)})"
+        return "exited", code, None

@@ -1,0 +1,58 @@
+"""What all the runs of one launcher share: its key, its store and its cells."""
+
+import os
+import resource
+from contextlib import suppress
+from typing import Self
+
+from sandbox.errors import Refused
+from sandbox.linux.handle import Cell, Spawner
+from sandbox.record.certificates import Certifier
+from sandbox.record.keys import launcher_key
+from sandbox.record.state import state_folder
+from sandbox.record.store import Store
+from sandbox.supervisor.admission import Ceiling
+from sandbox.supervisor.pool import Pool
+
+
+def home_folder() -> str:
+    return os.path.realpath(os.path.expanduser("~"))
+
+
+class Resources:
+    """Takes over `spawner` and `early`, a cell that was spawned before the slow imports."""
+
+    def __init__(
+        self,
+        spawner: Spawner,
+        *,
+        resident: bool = False,
+        early: Cell | None = None,
+        ceiling: Ceiling | None = None,
+        state: str | None = None,
+    ) -> None:
+        self.home, self.state = home_folder(), state or state_folder()
+        self.cache, self.ceiling = f"{self.state}/cache", ceiling or Ceiling()
+        self.pool = Pool(spawner, keep_spare=resident, spare=early)
+        self.stopping: str | None = None
+        try:
+            self.key = launcher_key(self.state)
+            self.store = Store(self.state)
+        except Refused:
+            self.pool.close()
+            spawner.close()
+            raise
+        self.certifier = Certifier(self.key)
+        # The spawner has the caller's own limit already, and passes that on to each command.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Every run must have ended."""
+        self.pool.close()
+        self.store.close()
+        self.pool.spawner.close()

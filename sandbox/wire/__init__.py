@@ -1,0 +1,1 @@
+"""Frames and the launch protocol, shared by a client and its launcher."""
