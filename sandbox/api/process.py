@@ -46,7 +46,7 @@ class Popen(Signed):
         self._received: dict[IO[Any], list[bytes]] = {}
         record = options.get("record")
         with ExitStack() as failure, ExitStack() as far_ends:
-            self._record_file = client.RecordFile(os.fspath(record)) if record else None
+            self._record_file = client.record_file(os.fspath(record)) if record else None
             # Held, so that a Launcher with a live run is not collected.
             self._resident = launcher._resident if launcher else Resident()
             self._owns_resident = launcher is None
@@ -219,7 +219,7 @@ class Popen(Signed):
     def _keep_record(self, done: protocol.Message) -> None:
         self._signed = done.raw("record")
         if self._record_file and self._signed:
-            self._record_file.write(self._signed)
+            self._record_file.write(self._signed + b"\n")
 
     def _refusal(self, done: protocol.Message | None) -> Refused:
         if done is None:

@@ -60,7 +60,7 @@ def request_fields(options: Options, command: Sequence[str]) -> FieldList:
 def run_and_exit(options: Options, command: Sequence[str]) -> NoReturn:
     try:
         terminal.fill_closed_stdio()
-        record = client.RecordFile(options["record"][-1]) if "record" in options else None
+        record = client.record_file(options["record"][-1]) if "record" in options else None
         fields = request_fields(options, command)
         path = os.environ.get(client.SOCKET_VARIABLE)
         if not path and "SANDBOX_RUN" in os.environ:
@@ -74,9 +74,9 @@ def run_and_exit(options: Options, command: Sequence[str]) -> NoReturn:
         code = int(done.raw("done"))
         if record and done.has("record"):
             try:
-                record.write(done.raw("record"))
+                record.write(done.raw("record") + b"\n")
             except OSError as error:
-                said += _complaint(f"--record: cannot write {record.path}: {error.strerror}")
+                said += _complaint(str(error))
     except (Refused, OSError) as error:
         said, code = _complaint(str(error)), REFUSED
     try:

@@ -1,5 +1,6 @@
 import click
 
+from sandbox.base.outputs import Output
 from sandbox.cli.verify import trust_options
 
 
@@ -20,5 +21,7 @@ def command(paths: tuple[str, ...], output: str, trust: tuple[str, ...], anyone:
     if output.lower().endswith((".json", ".jsonl")):
         raise click.UsageError("the report is a web page; give -o a name that ends in .html")
     page = render(survey(paths, Trust.of(trust, anyone=anyone)))
-    with click.open_file(output, "w", encoding="utf-8") as file:
-        file.write(page)
+    if output == "-":
+        click.echo(page.encode(), nl=False)
+    else:
+        Output(output, "-o").write(page.encode())

@@ -2,6 +2,8 @@ import json
 
 import click
 
+from sandbox.base.outputs import Output
+
 
 @click.command("sign")
 @click.argument("packet")
@@ -12,5 +14,7 @@ def command(packet: str, key: str, output: str) -> None:
     from sandbox.review.signing import sign_packet
 
     text = json.dumps(sign_packet(packet, key), indent=1)
-    with click.open_file(output, "w", encoding="utf-8") as file:
-        file.write(text + "\n")
+    if output == "-":
+        click.echo(text)
+    else:
+        Output(output, "-o").write(f"{text}\n".encode())

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from sandbox.base.documents import suggestion
+from sandbox.base.outputs import Output
 from sandbox.base.tables import DATA_ROOT
 from sandbox.errors import Refused
 from sandbox.policy.observing import KINDS
@@ -33,12 +34,9 @@ def starter(state: str, observe: bool, services: Sequence[str]) -> dict[str, Any
 
 def write_new(path: str, document: dict[str, Any]) -> None:
     try:
-        with open(path, "x", encoding="utf-8") as file:
-            file.write(json.dumps(document, indent=2) + "\n")
+        Output(path, "-o", new=True).write(json.dumps(document, indent=2).encode() + b"\n")
     except FileExistsError:
         raise Refused(f"{path} exists and was left alone; name another file with -o") from None
-    except OSError as error:
-        raise Refused(f"cannot write {path}: {error.strerror}") from None
 
 
 def _shipped(name: str) -> dict[str, Any]:

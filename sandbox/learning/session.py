@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 
 from sandbox.base import documents
+from sandbox.base.outputs import Output
 from sandbox.base.text import printable
 from sandbox.errors import Refused
 from sandbox.learning import packets
@@ -13,15 +14,13 @@ from sandbox.linux.handle import Spawner
 from sandbox.plan import node
 from sandbox.supervisor.foreground import run_here
 from sandbox.supervisor.request import Request, Result
-from sandbox.wire.client import RecordFile
 
 
 def learn(request: Request, output: str, *, merge: bool, keep_failed: bool) -> tuple[Result, str]:
     """The run's result, and what became of the packet. No packet means the default ceiling."""
-    earlier = {}
-    if merge and os.path.exists(output):
-        earlier = packets.opened(documents.read(output, "packet"), f"packet {output}")
-    target = RecordFile(output, "--output")
+    target, earlier = Output(output, "--output", parents=True).prepare(), {}
+    if merge and (raw := target.read(documents.MAX_BYTES + 1)) is not None:
+        earlier = packets.opened(raw, f"packet {output}")
     if request.packet_path is None:
         unit = os.path.splitext(os.path.basename(output))[0].strip() or "learned"
         request = replace(
@@ -48,5 +47,5 @@ def learn(request: Request, output: str, *, merge: bool, keep_failed: bool) -> t
         # It was learned without Node's own layer, which refuses more than the kernel does.
         more["node_permission"] = False
     packet = packets.learned(grant, packets.opened(request.packet, "packet"), earlier, more)
-    target.write(json.dumps(packet, indent=2).encode())
+    target.write(json.dumps(packet, indent=2).encode() + b"\n")
     return result, printable(f"wrote {output}: {', '.join(packet['grant']) or 'it needs no grant'}")

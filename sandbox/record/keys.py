@@ -3,11 +3,11 @@
 import json
 import os
 from base64 import b64decode, b64encode
-from contextlib import suppress
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from sandbox.base import documents
+from sandbox.base.outputs import Output
 from sandbox.errors import Refused
 from sandbox.record.envelope import Key, public_key
 from sandbox.record.state import make_private_folder, unusable_state
@@ -22,25 +22,17 @@ def key_path(state: str, name: str) -> str:
     """A key is named by a path, or by a bare name under the state folder's `keys/`."""
     if os.sep in name or "/" in name or name.endswith(".key"):
         return name
-    return os.path.join(state, "keys", f"{name}.key")
+    # No run reaches the state folder, so a link in it is the user's own.
+    return os.path.join(os.path.realpath(os.path.join(state, "keys")), f"{name}.key")
 
 
 def save_key(key: Key, path: str) -> None:
     """Writes `path` whole or not at all, and `.pub` beside it. Raises FileExistsError."""
     seed = b64encode(key.private.private_bytes_raw()).decode()
     stored = {"schema": KEY_SCHEMA, "name": key.name, "born": key.born, "pub": key.pub}
-    draft = f"{path}.{os.urandom(6).hex()}"
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            json.dump(stored | {"seed": seed}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        os.link(draft, path)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft)
-    with open(public_path(path), "w", encoding="utf-8") as file:
-        file.write(f"{key.pub} {key.name}\n")
+    content = json.dumps(stored | {"seed": seed}, indent=1).encode()
+    Output(path, "key", new=True, mode=0o600).write(content)
+    Output(public_path(path), "key", displaces=True).write(f"{key.pub} {key.name}\n".encode())
 
 
 def public_path(path: str) -> str:
@@ -69,7 +61,7 @@ def launcher_key(state: str) -> Key:
         except FileExistsError:
             pass  # A launcher that started at the same moment won; both use its key.
         except OSError as error:
-            raise unusable_state(state, error.strerror) from None
+            raise unusable_state(state, error) from None
     return load_key(path)
 
 

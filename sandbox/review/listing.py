@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
 from sandbox.base import documents
+from sandbox.base.outputs import Output, make_folder
 from sandbox.base.text import printable
 from sandbox.record.model import Record
 from sandbox.review import stored
@@ -41,13 +42,13 @@ def table(runs: Iterable[StoredRun]) -> list[str]:
 
 def export(runs: Iterable[StoredRun], folder: str) -> int:
     """Writes `ID.json` for each run that is over, and returns how many."""
-    os.makedirs(folder, exist_ok=True)
+    make_folder(folder, "--export")
     written = 0
     for run in runs:
         if not run.live:
             name = quote(_record(run).id, safe="")
-            with open(os.path.join(folder, f"{name}.json"), "w", encoding="utf-8") as file:
-                file.write(json.dumps(run.envelope, indent=1) + "\n")
+            file = Output(os.path.join(folder, f"{name}.json"), "--export", displaces=True)
+            file.write(json.dumps(run.envelope, indent=1).encode() + b"\n")
             written += 1
     return written
 

@@ -24,10 +24,7 @@ def new_key(name: str) -> tuple[Key, str]:
         make_private_folder(state)
         make_private_folder(os.path.dirname(path))
     key = Key(label)
-    try:
-        save_key(key, path)
-    except OSError as error:
-        raise Refused(f"cannot write the key {path}: {error.strerror}") from None
+    save_key(key, path)
     return key, path
 
 

@@ -6,6 +6,7 @@ import _socket
 import os
 
 from sandbox.base import terminal
+from sandbox.base.outputs import Output
 from sandbox.errors import Refused
 from sandbox.wire import protocol
 
@@ -62,40 +63,6 @@ def submit(link: _socket.socket, fields: FieldList, stdio: Sequence[int]) -> Non
         pass  # The launcher has refused it early, and its answer says why.
 
 
-class RecordFile:
-    """Where a record or packet goes. A child can plant a symlink, so the folder is opened first."""
-
-    def __init__(self, path: str, flag: str = "--record") -> None:
-        self.path, self._mode = path, 0o666 & ~terminal.umask()
-        folder, self._name = os.path.split(os.path.abspath(path))
-        self._stream: int | None = None
-        try:
-            if folder.startswith(("/dev", "/proc/")) and folder != "/dev/shm":
-                self._stream = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CLOEXEC)
-                return
-            if os.path.isdir(path) and not os.path.islink(path):
-                raise IsADirectoryError(0, "it is a folder")
-            os.makedirs(folder, exist_ok=True)
-            self._folder = os.open(folder, os.O_PATH | os.O_DIRECTORY | os.O_CLOEXEC)
-            os.close(self._draft())
-            os.unlink(self._draft_name, dir_fd=self._folder)
-        except OSError as error:
-            raise Refused(f"{flag}: cannot write {path}: {error.strerror}") from None
-
-    def write(self, record: bytes) -> None:
-        """Raises OSError."""
-        with open(self._draft() if self._stream is None else self._stream, "wb") as file:
-            file.write(record + b"\n")
-        if self._stream is None:
-            os.rename(
-                self._draft_name, self._name, src_dir_fd=self._folder, dst_dir_fd=self._folder
-            )
-
-    def __del__(self) -> None:
-        if hasattr(self, "_folder"):
-            os.close(self._folder)
-
-    def _draft(self) -> int:
-        self._draft_name = f".record-{os.urandom(8).hex()}"
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
-        return os.open(self._draft_name, flags, self._mode, dir_fd=self._folder)
+def record_file(path: str) -> Output:
+    """Where `--record` goes. The run itself may leave anything under that name."""
+    return Output(path, "--record", displaces=True, parents=True).prepare()
