@@ -9,11 +9,13 @@ from itertools import product
 import pytest
 
 from sandbox.errors import Refused
+from sandbox.grant.excess import holds
 from sandbox.grant.model import grant_of
-from sandbox.grant.narrowing import TIERS, holds, narrow, narrow_child
+from sandbox.grant.narrowing import narrow, narrow_child
 from sandbox.grant.packet import Packet
 from sandbox.grant.settle import settle
 
+TIERS = ["landlock", "full"]
 PROJECT = [".", "a", "a/b", "a/b/c", "ab", "d"]
 HOST = ["/", "/srv", "/srv/a", "/srv/ab", "/opt"]
 ENDPOINTS = [
@@ -97,8 +99,8 @@ def test_whatever_a_descendant_holds_its_ancestors_hold(chains):
         for above in (middle, top):
             for primitive, known in INSTANCES.items():
                 for instance in known:
-                    if holds(low.primitives, primitive, instance):
-                        assert holds(above.primitives, primitive, instance), (instance, low, above)
+                    if holds(low, primitive, instance):
+                        assert holds(above, primitive, instance), (instance, low, above)
             for name, most in above.limits.stated().items():
                 assert low.limits.stated()[name] <= most
             assert {*above.deny} <= {*low.deny}

@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 
 from sandbox.base import documents
 from sandbox.errors import Refused
-from sandbox.grant.instances import covers, normal_path, normalise
+from sandbox.grant.coverage import covers
+from sandbox.grant.instances import normalise
 from sandbox.grant.packet import Packet
 from sandbox.grant.primitives import PRIMITIVES, SELF
 from sandbox.grant.settle import settle
+from sandbox.grant.spelling import normal_path
 from sandbox.record.packets import open_packet
 from tests.world import TESTS
 

@@ -10,7 +10,6 @@ from sandbox.errors import Refused
 from sandbox.grant.limits import Limits
 from sandbox.grant.model import Grant
 from sandbox.grant.primitives import PRIMITIVES, SELF
-from sandbox.plan.resolve import Resolver
 from sandbox.policy.asks import ASK
 from sandbox.policy.decision import Ask
 from sandbox.policy.model import Policy
@@ -55,6 +54,9 @@ def _judge(policy: Policy, ask: Ask, record: dict[str, Any]) -> tuple[str, str |
 
 
 def _ask(record: dict[str, Any], kept: dict[str, Any]) -> Ask:
+    # It needs Linux, and the other commands of an operator do not.
+    from sandbox.plan.resolve import Resolver
+
     stored = kept["grant"]
     grant = Grant(
         unit=record["unit"],

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from ipaddress import IPv4Network, IPv6Address, IPv6Network, ip_network
 
-from sandbox.grant import instances
+from sandbox.grant import spelling
 
 UNIX = "unix:"
 LOCALHOST = "localhost"
@@ -28,8 +28,6 @@ _NOT_PUBLIC = [
 ]
 _MAPPED = ip_network("::ffff:0:0/96")
 _NAT64 = ip_network("64:ff9b::/96")
-# `*.co.uk` is as wide as `*.com`.
-_COUNTRY_REGISTRY = r"(?:ac|co|com|edu|go|gov|ne|net|or|org)\.[a-z]{2}"
 _NAME = r"(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}"
 _NUMBER = r"0x[0-9a-f]*|[0-9]+"
 
@@ -49,7 +47,7 @@ def normalise(text: str) -> str:
     if given[:5].lower() == UNIX:
         if given[5:6] == "@":
             raise ValueError(f"{text!r} is an abstract socket; only one with a path can be granted")
-        return UNIX + instances.normal_path(given[5:].strip())
+        return UNIX + spelling.normal_path(given[5:].strip())
     if url := re.match(r"[A-Za-z][\w+.-]*://(?:[^/@]*@)?([^/?#]*)", given):
         raise ValueError(f"an endpoint is a host, not a URL; write {url[1]!r}")
     if given.startswith(("/", "~", "./")):
@@ -144,13 +142,40 @@ def covers(wide: str, narrow: str) -> bool:
     return outer.host == inner.host
 
 
+def meets(one: str, other: str) -> bool:
+    """Whether some destination is covered by both."""
+    if _is_socket(one) or _is_socket(other):
+        return one == other
+    first, second = parse(one), parse(other)
+    on_shared_ports = (
+        (join(first.host, port), join(second.host, port))
+        for port in {*first.ports} & {*second.ports}
+    )
+    return any(covers(ours, theirs) or covers(theirs, ours) for ours, theirs in on_shared_ports)
+
+
 def counts_as_world(endpoint: str) -> bool:
     if _is_socket(endpoint):
         return False
     parsed = parse(endpoint)
     if network := parsed.network:
         return _is_public(network) and network.prefixlen < (16 if network.version == 4 else 32)
-    return bool(re.fullmatch(rf"\*\.(?:[^.]+|{_COUNTRY_REGISTRY})", parsed.host))
+    return parsed.host.startswith("*.") and _is_open_to_anyone(parsed.host[2:])
+
+
+@lru_cache(maxsize=1024)
+def _is_open_to_anyone(domain: str) -> bool:
+    """Whether strangers can have names below `domain`, by the Public Suffix List."""
+    from publicsuffixlist import PSLFILE, PublicSuffixList
+
+    last = domain.rpartition(".")[2]
+    with open(PSLFILE, encoding="utf-8") as file:
+        # Reading every rule would add to the time of a launch.
+        near = [line.strip() for line in file if last in line or not line.isascii()]
+    rules = [rule for rule in near if not rule.startswith("//")]
+    rules = rules if "xn--" in domain else [rule for rule in rules if rule.endswith(last)]
+    has_suffix_below = any(rule.endswith(f".{domain}") for rule in rules)
+    return has_suffix_below or PublicSuffixList(rules).is_public(domain)
 
 
 def is_public(endpoint: str) -> bool:

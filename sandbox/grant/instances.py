@@ -1,52 +1,12 @@
-"""The one spelling of each kind of instance, and when one instance covers another."""
+"""The one spelling of each kind of instance."""
 
-import posixpath
-from collections.abc import Iterable
-
-from sandbox.base import paths
 from sandbox.base.text import storable
 from sandbox.grant.primitives import CREDENTIAL, PRIMITIVES
+from sandbox.grant.spelling import normal_path, plain_text
 
 # A packet's `true`. A packet's own glob `*` is spelled `./*`, so the two never meet.
 ALL = "*"
 VARIABLE = "env:"
-MAX_LENGTH = 4096
-
-
-def plain_text(text: str) -> str:
-    """`text`, if a path, a name or a variable can hold it."""
-    if not text.strip():
-        raise ValueError("an empty string names nothing; remove it")
-    if len(text) > MAX_LENGTH:
-        raise ValueError(f"longer than the limit of {MAX_LENGTH} characters")
-    if "\0" in text or not (text.isascii() or text.encode(errors="replace").decode() == text):
-        raise ValueError(f"{text!r} holds a character that no name can hold")
-    return text
-
-
-def normal_path(text: str) -> str:
-    """Relative, absolute or `~/...`, without `./`, doubled slashes, or a last `/` or `/**`."""
-    path = plain_text(text)
-    if path != path.strip():
-        # Kept, a stray space would make a deny miss. Dropped, a real one would.
-        raise ValueError(
-            f"{text!r} starts or ends with a space; remove it, or write ./NAME/ if the name has one"
-        )
-    if path.startswith("~") and path.partition("/")[0] != "~":
-        raise ValueError(f"{text!r}: `~` means the caller's own home; write the absolute path")
-    if "\\" in path:
-        raise ValueError(f"{text!r} holds a backslash; separate folders with /")
-    if path.startswith("$"):
-        raise ValueError(f"{text!r}: variables are not expanded; write the path, or use ~")
-    is_home = path.startswith("~")
-    if is_home and ".." in path.split("/"):
-        raise ValueError(f"{text!r} climbs out of ~; write the absolute path")
-    path = posixpath.normpath(path).replace("//", "/")
-    while path.endswith("/**"):
-        path = path[:-3] or "/"
-    if path == "**":
-        return "."
-    return f"./{path}" if path == ALL or (path[0] == "~" and not is_home) else path
 
 
 def can_be_written(path: str) -> bool:
@@ -93,37 +53,6 @@ def variable_name(text: str) -> str:
     if "=" in name or " " in name or name.startswith("$"):
         raise ValueError(f"{text!r} is not a variable's name; write the bare name, such as CI")
     return name
-
-
-def covers(primitive: str, wide: str, narrow: str) -> bool:
-    """Whether holding `wide` under `primitive` includes holding `narrow`. Both are normalised."""
-    if wide in (ALL, narrow):
-        return True
-    kind = PRIMITIVES[primitive].instances
-    if narrow == ALL:
-        return (kind, wide) in (("project-path", "."), ("host-path", "/"))
-    if kind == "endpoint":
-        from sandbox.grant import endpoints
-
-        return endpoints.covers(wide, narrow)
-    if kind in ("service", "socket") or narrow.startswith(VARIABLE):
-        return False
-    if kind == "program" and ("/" not in narrow or ("/" not in wide and wide not in (".", "~"))):
-        return False
-    return path_covers(wide, narrow)
-
-
-def covered(primitive: str, held: Iterable[str], instance: str) -> bool:
-    return any(covers(primitive, wide, instance) for wide in held)
-
-
-def path_covers(wide: str, narrow: str) -> bool:
-    """Lexical containment of two normalised paths of any of the three spellings."""
-    if wide == "/":
-        return narrow[0] in "/~"
-    if wide == ".":
-        return narrow[0] not in "/~" and narrow.partition("/")[0] != ".."
-    return paths.within(narrow.removeprefix("./"), wide.removeprefix("./"))
 
 
 def _not_a_star(text: str) -> str:

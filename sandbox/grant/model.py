@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sandbox.grant.altitudes import ALTITUDES
 from sandbox.grant.limits import Limits
@@ -13,13 +13,21 @@ from sandbox.grant.primitives import ENDPOINT, SELF, WORLD
 Primitives = Mapping[str, tuple[str, ...]]
 
 
+class Site(NamedTuple):
+    """Where a grant was resolved. `path` has the folders whose programs its `true` stands for."""
+
+    project: str | None
+    path: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class Grant:
     """`primitives` maps each granted primitive to its instances.
 
     A primitive without instances maps to `()`, and a packet's `true` to `(ALL,)`. Paths are spelled
-    as the packet wrote them until `plan.resolve` has run; after it, project paths are relative,
-    all others are absolute, and none holds a symlink or a glob.
+    as the packet wrote them until `plan.resolve` has run and set `site`; after it, project paths
+    are relative, all others are absolute, and none holds a symlink or a glob. A ceiling may offer
+    several kept homes, in `homes`.
     """
 
     unit: str
@@ -40,6 +48,8 @@ class Grant:
     isolation: Tier | Literal["auto"] = "auto"
     expires_at: datetime | None = None
     models: tuple[str, ...] | None = None
+    homes: tuple[str, ...] = ()
+    site: Site | None = None
 
     def instances(self, primitive: str) -> tuple[str, ...]:
         return self.primitives.get(primitive, ())

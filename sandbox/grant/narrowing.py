@@ -3,54 +3,40 @@
 `holder` words the ceiling in a refusal: "the parent run", "role builder".
 """
 
-import re
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
-from sandbox.base.clock import stamp
 from sandbox.errors import Refused
 from sandbox.grant.altitudes import ALTITUDES
-from sandbox.grant.instances import ALL, covered, path_covers
-from sandbox.grant.limits import Limits
-from sandbox.grant.model import Grant, Primitives
-from sandbox.grant.primitives import ENDPOINT, PRIMITIVES, SELF, WORLD
+from sandbox.grant.coverage import is_path, path_covers
+from sandbox.grant.excess import Excess, excess, strength
+from sandbox.grant.instances import ALL
+from sandbox.grant.model import Grant
+from sandbox.grant.primitives import ENDPOINT, EXECUTE, WORLD
 from sandbox.grant.settle import settle
 
-# Weakest first.
-TIERS = ("node", "landlock", "full")
+_REFUSALS = {
+    "env.pass": "{holder} does not hold the variable {item}; give a value in env.set",
+    "home": "{holder} has no kept home {item} among its homes; remove the key",
+    "models": "{holder} may not use {item}; it may use {bound}",
+    "limits": "{item} is above the {bound} of {holder}; lower it or leave it out",
+    "spawn": '{holder} may not start runs; set "spawn": false',
+    "expires_at": "later than {holder}, which expires at {bound}",
+    "isolation": "{holder} accepts no tier weaker than {bound}, and this is {item}",
+    "altitude": "{item} is above {holder} ({bound})",
+}
 
 
 def narrow(grant: Grant, ceiling: Grant, holder: str) -> Grant:
     """`grant`, settled, holding nothing that the settled `ceiling` does not."""
     _refuse_denied(grant, ceiling, holder)
-    for name in grant.env_pass:
-        if not any(_pattern_covers(held, name) for held in (*ceiling.env_pass, *ceiling.env_set)):
-            raise Refused(
-                f"env.pass: {holder} does not hold the variable {name}; give a value in env.set"
-            )
-    if grant.expires_at and ceiling.expires_at and grant.expires_at > ceiling.expires_at:
-        raise Refused(
-            f"expires_at: later than {holder}, which expires at {stamp(ceiling.expires_at)}"
-        )
-    if grant.spawn and not ceiling.spawn:
-        raise Refused(f'spawn: {holder} may not start runs; set "spawn": false')
-    if grant.home and not ceiling.home:
-        raise Refused(f"home: {holder} has no kept home to share; remove the key")
-    tiers = [tier for tier in (grant.isolation, ceiling.isolation) if tier != "auto"]
-    narrowed = settle(
-        replace(
-            grant,
-            primitives=fit_primitives(grant.primitives, ceiling.primitives, holder),
-            limits=fit_limits(grant.limits, ceiling.limits, holder),
-            models=fit_models(grant.models, ceiling.models, holder),
-            deny=tuple(dict.fromkeys((*ceiling.deny, *grant.deny))),
-            expires_at=grant.expires_at or ceiling.expires_at,
-            isolation=max(tiers, key=TIERS.index) if tiers else "auto",
-        )
-    )
-    if str(narrowed.altitude) > str(ceiling.altitude) and narrowed.altitude != "A1":
-        raise Refused(f"altitude: {narrowed.altitude} is above {holder} ({ceiling.altitude})")
-    return narrowed
+    # Whoever holds the ceiling has the variables that it sets, and may pass them on.
+    ceiling = replace(ceiling, env_pass=(*ceiling.env_pass, *ceiling.env_set))
+    filled = inherit(grant, ceiling)
+    refuse_excess(filled, ceiling, holder)
+    settled = settle(filled)
+    if settled.altitude != filled.altitude:
+        refuse_excess(replace(settled, primitives={}), ceiling, holder)
+    return settled
 
 
 def narrow_child(grant: Grant, parent: Grant) -> Grant:
@@ -67,72 +53,52 @@ def narrow_child(grant: Grant, parent: Grant) -> Grant:
     return child
 
 
-def holds(ceiling: Primitives, primitive: str, instance: str) -> bool:
-    held = ceiling.get(primitive, ())
-    if instance in held or covered(primitive, held, instance):
-        return True
-    if primitive == ENDPOINT and WORLD in ceiling:
-        from sandbox.grant import endpoints
-
-        return endpoints.is_public(instance)
-    return False
-
-
-def fit_primitives(asked: Primitives, ceiling: Primitives, holder: str) -> Primitives:
-    """`asked`, with each `true` replaced by the ceiling's instances."""
-    fitted = dict(asked)
-    for primitive, named in asked.items():
-        if primitive == SELF:
-            continue
-        by_world = primitive == ENDPOINT and WORLD in ceiling
-        if primitive not in ceiling and not by_world:
-            raise Refused(f"grant: {holder} does not hold {primitive}; remove it")
-        if ALL in named:
-            fitted[primitive] = ceiling.get(primitive, named)
-            continue
-        for instance in named:
-            if not holds(ceiling, primitive, instance):
-                held = ", ".join(ceiling.get(primitive, ())[:5]) or "public hosts only"
-                raise Refused(
-                    f"grant: {primitive}: {holder} does not hold {instance}; it holds {held}"
-                )
-    return fitted
+def inherit(grant: Grant, ceiling: Grant) -> Grant:
+    """`grant`, with the ceiling's word where it says `true` or nothing."""
+    return replace(
+        grant,
+        primitives={
+            primitive: ceiling.primitives.get(primitive, named) if ALL in named else named
+            for primitive, named in grant.primitives.items()
+        },
+        limits=grant.limits.model_copy(update=ceiling.limits.stated() | grant.limits.stated()),
+        models=ceiling.models if grant.models is None else grant.models,
+        deny=tuple(dict.fromkeys((*ceiling.deny, *grant.deny))),
+        expires_at=grant.expires_at or ceiling.expires_at,
+        isolation=max(grant.isolation, ceiling.isolation, key=strength),
+    )
 
 
-def fit_limits(asked: Limits, ceiling: Limits, holder: str) -> Limits:
-    own, most = asked.stated(), ceiling.stated()
-    for name, value in own.items():
-        if value > most.get(name, value):
-            raise Refused(
-                f"limits.{name}: {value:.15g} is above the {most[name]:.15g} of {holder}; "
-                "lower it or leave it out"
-            )
-    return asked.model_copy(update=most | own)
+def refuse_excess(grant: Grant, ceiling: Grant, holder: str) -> None:
+    for first in excess(grant, ceiling):
+        if words := _REFUSALS.get(_term(first.key)):
+            raise Refused(f"{first.key}: {words.format(holder=holder, **first._asdict())}")
+        raise Refused(f"grant: {_about_instance(first, ceiling, holder)}")
 
 
-def fit_models(
-    asked: tuple[str, ...] | None, ceiling: tuple[str, ...] | None, holder: str
-) -> tuple[str, ...] | None:
-    if asked is None or ceiling is None:
-        return ceiling if asked is None else asked
-    for model in asked:
-        if model not in ceiling:
-            raise Refused(f"models: {holder} may not use {model}; it may use {list(ceiling)}")
-    return asked
+def _term(key: str) -> str:
+    return "limits" if key.startswith("limits.") else key
 
 
-def _pattern_covers(wide: str, narrow: str) -> bool:
-    """Of the wildcards in `wide`, only `*` covers a wildcard in `narrow`."""
-    sample = re.sub(r"\[.*?\]|[*?]", "\0", narrow)
-    is_comparable = sample == narrow or not {"?", "["} & set(wide)
-    return wide == narrow or (is_comparable and fnmatchcase(sample, wide))
+def _about_instance(found: Excess, ceiling: Grant, holder: str) -> str:
+    primitive, instance = found.key, found.item
+    if primitive == ENDPOINT and WORLD in ceiling.primitives and instance == ALL:
+        return f'{primitive}: true names nothing here; name the hosts, such as ["example.com"]'
+    if primitive == ENDPOINT and WORLD in ceiling.primitives:
+        held = ", ".join([*ceiling.instances(primitive)[:5], "public hosts"])
+    elif primitive not in ceiling.primitives:
+        return f"{holder} does not hold {primitive}; remove it"
+    elif primitive == EXECUTE and ALL in ceiling.instances(primitive):
+        held = "the programs on its PATH, and those that it can read"
+    else:
+        held = ", ".join(ceiling.instances(primitive)[:5])
+    return f"{primitive}: {holder} does not hold {instance}; it holds {held}"
 
 
 def _refuse_denied(grant: Grant, ceiling: Grant, holder: str) -> None:
-    """A path that the grant denies too is hidden as it asked, and is no excess."""
+    """A path that the grant denies too is hidden as it asked. Any other is refused, not trimmed."""
     denied = [path for path in ceiling.deny if path not in grant.deny]
     for primitive, named in grant.primitives.items() if denied else ():
-        if PRIMITIVES[primitive].instances.endswith("-path"):
-            for instance in named:
-                if instance != ALL and any(path_covers(deny, instance) for deny in denied):
-                    raise Refused(f"grant: {primitive}: {holder} denies {instance}; remove it")
+        for instance in named if primitive != EXECUTE else ():
+            if is_path(primitive, instance) and any(path_covers(one, instance) for one in denied):
+                raise Refused(f"grant: {primitive}: {holder} denies {instance}; remove it")

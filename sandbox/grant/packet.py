@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from sandbox.base.documents import Document
-from sandbox.grant import instances
+from sandbox.grant import instances, spelling
 from sandbox.grant.limits import Limits
 from sandbox.grant.near_misses import refuse_near_misses
 from sandbox.grant.primitives import PRIMITIVES, primitive_named
@@ -137,9 +137,9 @@ Moment = Annotated[
     datetime, PlainValidator(_moment), WithJsonSchema({"type": "string", "format": "date-time"})
 ]
 PrimitiveName = Annotated[str, AfterValidator(primitive_named)]
-Name = Annotated[str, AfterValidator(lambda name: instances.plain_text(name).strip())]
+Name = Annotated[str, AfterValidator(lambda name: spelling.plain_text(name).strip())]
 Paths = Annotated[
-    list[Annotated[str, AfterValidator(instances.normal_path)]], Field(max_length=MAX_INSTANCES)
+    list[Annotated[str, AfterValidator(spelling.normal_path)]], Field(max_length=MAX_INSTANCES)
 ]
 VariableName = Annotated[str, AfterValidator(instances.variable_name)]
 

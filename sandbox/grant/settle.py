@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from sandbox.errors import Refused
 from sandbox.grant.altitudes import ALTITUDES
+from sandbox.grant.coverage import kind_of
 from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant, amounts_to
 from sandbox.grant.primitives import PRIMITIVES, SELF_GRANT
 
-_WHOLE = {"project-path": ".", "host-path": "/"}
 _MUST_NAME = {
     "endpoint": 'name the hosts, such as ["example.com"], or grant send.endpoint.world',
     "service": 'name the services that the policy defines, such as ["llm"]',
@@ -23,9 +23,9 @@ def settle(grant: Grant) -> Grant:
     grant = replace(grant, primitives=primitives)
     if grant.altitude is None:
         return replace(grant, altitude=lowest_altitude(grant), altitude_inferred=True)
-    if excess := _above(grant, grant.altitude):
+    if above := _above(grant, grant.altitude):
         raise Refused(
-            f"altitude: {excess} is above {grant.altitude} ({ALTITUDES[grant.altitude].name}); "
+            f"altitude: {above} is above {grant.altitude} ({ALTITUDES[grant.altitude].name}); "
             f'remove it, or declare "altitude": "{lowest_altitude(grant)}"'
         )
     return grant
@@ -41,7 +41,7 @@ def _expand(primitive: str, named: tuple[str, ...]) -> tuple[str, ...]:
         return named
     if kind in _MUST_NAME:
         raise Refused(f"grant: {primitive}: true names nothing here; {_MUST_NAME[kind]}")
-    return (_WHOLE.get(kind, ALL),)
+    return (kind_of(primitive).whole,)
 
 
 def _above(grant: Grant, level: str) -> str | None:

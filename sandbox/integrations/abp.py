@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sandbox.base import documents
-from sandbox.base.globs import is_glob
+from sandbox.base.globs import is_glob, may_overlap
 from sandbox.errors import Refused
-from sandbox.grant import instances
+from sandbox.grant import instances, spelling
 from sandbox.grant.primitives import ENDPOINT, EXECUTE, READ_PROJECT, WRITE_HOST, WRITE_PROJECT
 from sandbox.integrations import abp_file
 from sandbox.integrations.abp_file import Entry, Section
 from sandbox.policy import source
-from sandbox.policy.gates import paths_overlap
 from sandbox.policy.model import POLICY_SCHEMA
 from sandbox.policy.roles import matches
 
@@ -116,7 +115,7 @@ class _RoleMaker:
             fix = "; say what it means with --home" if unknown[0] == "{home}" else ""
             return self._note(entry, f"left out: {unknown[0]} has no value{fix}")
         try:
-            path = instances.normal_path(text)
+            path = spelling.normal_path(text)
         except ValueError as error:
             return self._note(entry, f"left out: {error}")
         is_absolute = path[0] in "/~"
@@ -141,7 +140,7 @@ class _RoleMaker:
     def _protect(self, entry: Entry) -> None:
         for guarded in self._restricted(entry):
             alike = [path for path in self.writes if (path[0] in "/~") == (guarded[0] in "/~")]
-            for path in (each for each in alike if paths_overlap(guarded, each)):
+            for path in (each for each in alike if may_overlap(guarded, each)):
                 if matches(guarded, path):
                     del self.writes[path]
                     continue
@@ -164,7 +163,7 @@ class _RoleMaker:
             if "/" not in reading and is_glob(reading):
                 reading = f"**/{reading}"
             try:
-                found.append(instances.normal_path(reading))
+                found.append(spelling.normal_path(reading))
             except ValueError as error:
                 # Leaving a restriction out would widen.
                 raise Refused(f"{entry.place}: {error}") from None

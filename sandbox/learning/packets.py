@@ -8,7 +8,8 @@ from typing import Any
 from sandbox.base import documents
 from sandbox.errors import Refused
 from sandbox.grant import primitives as p
-from sandbox.grant.instances import ALL, covers, written
+from sandbox.grant.coverage import covers
+from sandbox.grant.instances import ALL, written
 from sandbox.grant.model import Grant, grant_of
 from sandbox.grant.packet import FileInstance, Packet
 from sandbox.grant.settle import settle

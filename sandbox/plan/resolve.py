@@ -1,13 +1,14 @@
 """Turns a grant's paths into the places that they mean on this host, at this moment."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 
 from sandbox.base import paths
 from sandbox.base.globs import is_glob
 from sandbox.errors import Refused
 from sandbox.grant.instances import ALL, VARIABLE
-from sandbox.grant.model import Grant
+from sandbox.grant.model import Grant, Site
 from sandbox.grant.packet import MAX_INSTANCES
 from sandbox.grant.primitives import (
     DELETE_HOST,
@@ -36,7 +37,11 @@ class Resolver:
         self.links: dict[str, str] = {}
         self.warnings: list[str] = []
 
-    def resolve(self, grant: Grant) -> Grant:
+    def resolve(self, grant: Grant, path: Iterable[str] = ()) -> Grant:
+        """`path` is the PATH that a ceiling's programs are found on."""
+        site = Site(
+            self.zone, tuple(dict.fromkeys(disk.follow(one, {}, self.sees) for one in path))
+        )
         files: set[str] = set()
         primitives = {}
         for primitive, named in grant.primitives.items():
@@ -54,7 +59,7 @@ class Resolver:
             if found or not named:
                 primitives[primitive] = tuple(dict.fromkeys(found))
         deny = tuple(dict.fromkeys(self._denied(path) for path in grant.deny))
-        return replace(grant, primitives=primitives, files=frozenset(files), deny=deny)
+        return replace(grant, primitives=primitives, files=frozenset(files), deny=deny, site=site)
 
     def absolute(self, path: str) -> str:
         """A packet's spelling of a path, or a resolved instance, as an absolute path."""

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_v
 from sandbox.base.documents import Document, suggestion
 from sandbox.base.globs import is_glob
 from sandbox.gateway.services.model import Services
-from sandbox.grant import instances
+from sandbox.grant import instances, spelling
 from sandbox.grant.limits import Count, Limits, Seconds
 from sandbox.grant.packet import (
     Altitude,
@@ -40,7 +40,7 @@ def _public_key(line: str) -> str:
 
 
 def _root(text: str) -> str:
-    path = instances.normal_path(text.strip())
+    path = spelling.normal_path(text.strip())
     if path[0] not in "/~" or is_glob(path):
         raise ValueError(f"{text!r}: write an absolute or ~ path, without a glob")
     return path

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from sandbox.errors import Refused
 from sandbox.grant.altitudes import ALTITUDES
-from sandbox.grant.instances import ALL, covered
+from sandbox.grant.excess import holds, shared
+from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant, Primitives
-from sandbox.grant.narrowing import holds
 from sandbox.grant.primitives import (
     DELETE_HOST,
     ENDPOINT,
@@ -48,7 +48,7 @@ def widen(
     ceilings = [ceiling for ceiling in (role, parent, ask.ceiling) if ceiling]
     most = ceilings[0].primitives if ceilings else _unbounded(ask)
     for ceiling in ceilings[1:]:
-        most = shared(most, ceiling.primitives)
+        most = shared(replace(ceilings[0], primitives=most), ceiling)
     primitives = dict(grant.primitives)
     for primitive in (name for kind in kinds for name in KINDS[kind] if name in most):
         if not _fits_altitude(primitive, grant):
@@ -57,25 +57,12 @@ def widen(
             if not barred(WORLD, None):
                 primitives[WORLD] = ()
         elif added := [each for each in most[primitive] if not barred(primitive, each)]:
-            own = [
-                each for each in grant.instances(primitive) if not covered(primitive, added, each)
-            ]
+            more = replace(grant, primitives={primitive: tuple(added)})
+            own = [each for each in grant.instances(primitive) if not holds(more, primitive, each)]
             primitives[primitive] = (*added, *own)
     files = grant.files.union(*(ceiling.files for ceiling in ceilings))
     wide = replace(grant, primitives=primitives, files=files)
     return replace(wide, altitude=max(str(grant.altitude), lowest_altitude(wide)))
-
-
-def shared(one: Primitives, other: Primitives) -> Primitives:
-    """What both hold."""
-    both: dict[str, tuple[str, ...]] = {}
-    for primitive in {**one, **other}:
-        ours, theirs = one.get(primitive), other.get(primitive)
-        common = [each for each in ours or () if holds(other, primitive, each)]
-        common += [each for each in theirs or () if holds(one, primitive, each)]
-        if common or ours == theirs == ():
-            both[primitive] = tuple(dict.fromkeys(common))
-    return both
 
 
 def notice(kinds: Sequence[str]) -> str:

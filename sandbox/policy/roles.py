@@ -8,6 +8,7 @@ from sandbox.base import paths
 from sandbox.base.documents import suggestion
 from sandbox.errors import Refused
 from sandbox.grant.altitudes import ALTITUDES
+from sandbox.grant.excess import shared
 from sandbox.grant.instances import ALL
 from sandbox.grant.limits import Limits
 from sandbox.grant.model import Grant
@@ -17,7 +18,6 @@ from sandbox.grant.primitives import ENDPOINT, PRIMITIVES, SELF, SERVICE_PRIMITI
 from sandbox.grant.settle import settle
 from sandbox.policy.decision import Ask
 from sandbox.policy.model import READ_ONLY, Policy, Role
-from sandbox.policy.observing import shared
 
 
 def role_of(policy: Policy, name: str | None, uid: int | None) -> str | None:
@@ -70,6 +70,7 @@ def ceiling_of(policy: Policy, name: str) -> Grant:
             deny=tuple(role.deny),
             env_pass=(ALL,) if role.variables is None else tuple(role.variables),
             limits=role.limits or Limits(),
+            homes=tuple(role.homes),
             spawn=bool(role.spawn),
             isolation=role.isolation,
             models=None if role.models is None else tuple(role.models),
@@ -110,8 +111,6 @@ def fit(policy: Policy, name: str, ceiling: Grant, ask: Ask) -> Grant:
         if not any(paths.within(ask.project, root) for root in roots):
             listed = ", ".join(role.projects) or "none"
             raise Refused(f"project: {holder} may not work in {ask.project}; its roots: {listed}")
-    if grant.home and grant.home not in role.homes:
-        raise Refused(f"home: {holder} does not list {grant.home} in its homes; remove the key")
     if ask.ceiling:
         grant = _cut_inherited(grant, ask.ceiling, ceiling)
     if role.autonomy in READ_ONLY and (changing := changes(grant)):
@@ -119,7 +118,7 @@ def fit(policy: Policy, name: str, ceiling: Grant, ask: Ask) -> Grant:
             f"grant: {holder} has autonomy {role.autonomy}, which only reads; "
             f"remove {', '.join(changing)}"
         )
-    fitted = narrow(grant, replace(ceiling, home=grant.home), holder)
+    fitted = narrow(grant, ceiling, holder)
     return replace(fitted, files=fitted.files | ceiling.files)
 
 
@@ -155,7 +154,7 @@ def _in_project(path: str, project: str) -> str:
 
 def _cut_inherited(grant: Grant, outer: Grant, role: Grant) -> Grant:
     """What the packet only took over from an outer ceiling is cut to the role, not refused."""
-    common = shared(grant.primitives, role.primitives)
+    common = shared(grant, role)
     primitives = {
         # Narrowing hands on the ceiling's own tuple where the packet said `true`.
         primitive: common.get(primitive, named)

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from sandbox.base import documents
 from sandbox.base.documents import Document, suggestion
-from sandbox.grant import instances
+from sandbox.grant import instances, spelling
 from sandbox.grant.limits import Limits
 from sandbox.grant.packet import MAX_INSTANCES, Name
 from sandbox.grant.primitives import PRIMITIVES
@@ -108,7 +108,7 @@ def _spelling(change: str, value: str | float | None) -> str | None:
         if change in PRIMITIVES and text != instances.ALL:
             return instances.normalise(change, text)
         if change == "deny":
-            return instances.normal_path(text)
+            return spelling.normal_path(text)
     return text.strip().lower() if change in _CASELESS_VALUES else text.strip()
 
 

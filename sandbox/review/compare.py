@@ -6,9 +6,10 @@ from fnmatch import fnmatchcase
 from functools import partial
 
 from sandbox.base.globs import is_glob
-from sandbox.grant.instances import ALL, path_covers
+from sandbox.grant.coverage import path_covers
+from sandbox.grant.excess import holds
+from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant, Primitives
-from sandbox.grant.narrowing import holds
 from sandbox.grant.primitives import ENDPOINT, PRIMITIVES, SELF, WORLD
 from sandbox.review.changes import BREACH, EFFECTS, Change, Effect, number
 from sandbox.review.holdings import Exposure, Holding, of_grant, strength
@@ -75,7 +76,7 @@ def _beyond(primitive: str, asked: Primitives, held: Primitives) -> Iterator[str
         ceiling = {**world, primitive: _might_cover(primitive, named, instance)}
         # A later release's primitive, and whatever hosts a role allows, match only themselves.
         is_opaque = primitive not in PRIMITIVES or (primitive, instance) == (ENDPOINT, ALL)
-        if is_opaque or not holds(ceiling, primitive, instance):
+        if is_opaque or not holds(Grant("", ceiling), primitive, instance):
             yield instance
 
 
@@ -87,7 +88,7 @@ def _replacements(
     new = frozenset(after.get(primitive, ())).difference(before.get(primitive, ()))
     for earlier in sorted(before.get(primitive, ())) if new and primitive in PRIMITIVES else ():
         for instance in _might_cover(primitive, new, earlier):
-            if holds({primitive: (instance,)}, primitive, earlier):
+            if holds(Grant("", {primitive: (instance,)}), primitive, earlier):
                 replaced.setdefault(instance, []).append(earlier)
     return replaced
 

@@ -6,11 +6,11 @@ from typing import TypeVar
 
 from sandbox.base.clock import stamp
 from sandbox.grant.model import Grant, Primitives, amounts_to
-from sandbox.grant.narrowing import TIERS
 from sandbox.grant.primitives import EXECUTE, SELF
 from sandbox.grant.settle import lowest_altitude
 from sandbox.record.model import Record
 
+TIERS = ("node", "landlock", "full")
 HELPER = "helper:"
 
 Item = TypeVar("Item")

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from sandbox.base import clock, paths
 from sandbox.errors import Refused
+from sandbox.grant.excess import strength
 from sandbox.grant.model import Grant
-from sandbox.grant.narrowing import TIERS, narrow, narrow_child
+from sandbox.grant.narrowing import narrow, narrow_child
 from sandbox.grant.primitives import SELF_GRANT
 from sandbox.grant.settle import settle
 from sandbox.plan import disk
@@ -138,7 +139,7 @@ class Admission:
             asked = self._parent.plan.tier
         elif asked == "auto" and least == "full":
             asked = "full"
-        if "auto" not in (asked, least) and TIERS.index(asked) < TIERS.index(least):
+        if "auto" not in (asked, least) and strength(asked) < strength(least):
             raise Refused(
                 f"isolation: the packet accepts no tier weaker than {least}, and this is {asked}"
             )

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from sandbox.base import clock
 from sandbox.base.text import storable
 from sandbox.grant import primitives as p
-from sandbox.grant.instances import ALL, VARIABLE, covers
+from sandbox.grant.coverage import covers
+from sandbox.grant.instances import ALL, VARIABLE
 from sandbox.grant.variables import redact_command
 from sandbox.linux.syscalls import AT_FDCWD, open_exact
 from sandbox.plan import files, held

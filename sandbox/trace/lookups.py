@@ -4,8 +4,8 @@ import socket
 from contextlib import suppress
 
 from sandbox.grant import primitives as p
+from sandbox.grant.excess import holds
 from sandbox.grant.model import Grant
-from sandbox.grant.narrowing import holds
 from sandbox.trace.usage import Usage
 
 _HEADER = 12
@@ -29,7 +29,7 @@ def answer(descriptor: int, grant: Grant, usage: Usage) -> None:
         )
         asks_for_address = query[at + 1 : at + 3] in (b"\0\x01", b"\0\x1c")
         name = endpoints.normalise(".".join(labels))
-        if asks_for_address and holds(grant.primitives, p.ENDPOINT, name):
+        if asks_for_address and holds(grant, p.ENDPOINT, name):
             usage.denied.add(p.ENDPOINT, name, "network", None, _BY_PROXY)
         elif asks_for_address:
             usage.denied.add(p.ENDPOINT, name, "network", {p.ENDPOINT: [name]})

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from sandbox.grant.instances import path_covers
+from sandbox.grant.coverage import path_covers
 
 FOLDERS = ("a", "a/b", "a/b/c", "d", "d/e")
 PROGRAMS = ("id", "uname", "date", "whoami")

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandbox.errors import Refused
-from sandbox.grant.narrowing import holds
-from sandbox.policy.observing import shared
+from sandbox.grant.excess import holds, shared
+from sandbox.grant.model import Grant
 from sandbox.record.envelope import unseal
 from tests.policy.desk import (
     BUDGET,
@@ -90,10 +90,10 @@ PATHS = st.lists(st.sampled_from([".", "a", "a/b", "a/b/c", "ab", "c"]), min_siz
 
 @given(PATHS, PATHS, PATHS)
 def test_what_two_ceilings_share_is_exactly_what_both_hold(one, other, probes):
-    first, second = {READ: tuple(one)}, {READ: tuple(other)}
+    first, second = Grant("", {READ: tuple(one)}), Grant("", {READ: tuple(other)})
     for path in probes:
         both = holds(first, READ, path) and holds(second, READ, path)
-        assert holds(shared(first, second), READ, path) == both
+        assert holds(Grant("", shared(first, second)), READ, path) == both
 
 
 def test_the_flag_cannot_switch_off_a_signed_packet(desk):

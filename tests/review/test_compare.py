@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandbox.grant.instances import covered
+from sandbox.grant.coverage import covers
 from sandbox.grant.model import grant_of
 from sandbox.grant.packet import Packet
 from sandbox.review.compare import compare_grants
@@ -129,6 +129,6 @@ PATHS = st.lists(st.tuples(st.sampled_from(["/", "~/"]), PARTS).map("".join), mi
 @given(PATHS, PATHS)
 def test_the_widenings_are_exactly_the_instances_that_the_base_does_not_cover(base, head):
     before, after = (grant(granting(HOST, *paths)).instances(HOST) for paths in (base, head))
-    expected = {path for path in after if not covered(HOST, before, path)}
+    expected = {path for path in after if not any(covers(HOST, one, path) for one in before)}
     found = changes(granting(HOST, *base), granting(HOST, *head), "wider")
     assert {value for _, value in found} == expected

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from sandbox.base.documents import Document
 from sandbox.gateway.services import patterns
-from sandbox.grant import endpoints, instances
+from sandbox.grant import endpoints, instances, spelling
 from sandbox.grant.primitives import SERVICE_PRIMITIVES, primitive_named
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -61,7 +61,7 @@ def _tidy(text: Any) -> Any:
 
 
 def _credential_file(text: str) -> str:
-    path = instances.normal_path(text.strip())
+    path = spelling.normal_path(text.strip())
     if path[0] not in "/~":
         raise ValueError(f"{text!r} is relative; write an absolute or ~ path")
     return path
@@ -90,7 +90,7 @@ def _permits(given: Any) -> Any:
 Routes = Annotated[
     list[Annotated[str, AfterValidator(patterns.normal_route)]], Field(max_length=1000)
 ]
-Name = Annotated[str, AfterValidator(instances.plain_text), AfterValidator(str.strip)]
+Name = Annotated[str, AfterValidator(spelling.plain_text), AfterValidator(str.strip)]
 Dollars = Annotated[float, Field(ge=0, le=1e6, strict=True)]
 Tokens = Annotated[int, Field(gt=0, le=10**9, strict=True)]
 
