@@ -5,7 +5,7 @@ within one part, `**` stands for any number of parts, and a match includes all t
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase, translate
 from functools import lru_cache
 
@@ -23,6 +23,11 @@ def matches_name(pattern: str, name: str) -> bool:
     """A name such as `[id].js` also matches itself."""
     # Compiling a pattern is slow, so its longest plain part is looked for first.
     return name == pattern or (_plain_part(pattern) in name and fnmatchcase(name, pattern))
+
+
+def matches_stars(pattern: str, text: str) -> bool:
+    """For text in which `?` and `[` are ordinary, such as a URL's path: only `*` is special."""
+    return fnmatchcase(text, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
 def is_among(name: str, patterns: Iterable[str]) -> bool:
@@ -43,6 +48,11 @@ def parts_of(path: str) -> list[str]:
 def matches_path(pattern: str, path: str) -> bool:
     """Whether `path`, which is no glob, is or lies below a match. Both start in one folder."""
     return _leads_into(parts_of(pattern), parts_of(path), as_globs=False)
+
+
+def matches_segments(pattern: Sequence[str], segments: Sequence[str]) -> bool:
+    """Whether a URL's path is a match, and not merely below one. See `matches_stars`."""
+    return len(segments) in _consumed(pattern, segments, matches_stars)
 
 
 def covers_path(wide: str, narrow: str) -> bool:
@@ -112,6 +122,13 @@ def _leads_into(pattern: list[str], parts: list[str], *, as_globs: bool) -> bool
             return part != ANY_PARTS and covers_name([word], part)
         return matches_name(word, part)
 
+    return bool(_consumed(pattern, parts, takes))
+
+
+def _consumed(
+    pattern: Sequence[str], parts: Sequence[str], takes: Callable[[str, str], bool]
+) -> set[int]:
+    """How many of the first parts the whole pattern can stand for. It never backtracks."""
     reached = {0}
     for word in pattern:
         if word == ANY_PARTS:
@@ -119,8 +136,8 @@ def _leads_into(pattern: list[str], parts: list[str], *, as_globs: bool) -> bool
         else:
             reached = {at + 1 for at in reached if at < len(parts) and takes(word, parts[at])}
         if not reached:
-            return False
-    return True
+            break
+    return reached
 
 
 @lru_cache(maxsize=1024)

@@ -8,8 +8,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from sandbox.grant.limits import Limits
+from sandbox.grant.primitives import ENDPOINT, WORLD
 from sandbox.linux import processes
 from sandbox.plan import disk
+from sandbox.plan.model import Plan
 
 SAMPLE_SECONDS = 0.02
 _SAMPLED = f"sampled every {SAMPLE_SECONDS * 1000:.0f} ms over the whole tree, then SIGKILL"
@@ -29,12 +31,22 @@ class Member(NamedTuple):
     scratch: int | str | None
 
 
-def enforcement(limits: Limits, tier: str) -> dict[str, str]:
-    scratch = "the size of its file system" if tier == "full" else _SAMPLED
+def enforcement(plan: Plan) -> dict[str, str]:
+    """How each stated limit is enforced, with what it does not cover."""
+    scratch = "the size of its file system" if plan.tier == "full" else _SAMPLED
     how = _HOW | {"scratch": scratch}
-    return {
-        name: how.get(name, "reserved by the gateway before each call") for name in limits.stated()
-    }
+    return {name: how.get(name) or _metering(name, plan) for name in plan.grant.limits.stated()}
+
+
+def _metering(name: str, plan: Plan) -> str:
+    services = plan.routes.services.items()
+    counted = [each for each, service in services if name != "tokens" or service.kind != "http"]
+    how = "not enforced: the run holds no service that is metered so"
+    if counted:
+        how = f"reserved by the gateway before each call to {', '.join(counted)}"
+    if plan.held.keys() & {ENDPOINT, WORLD}:
+        how += "; connections to endpoints are not metered"
+    return how
 
 
 def is_sampled(limits: Limits) -> bool:

@@ -86,7 +86,7 @@ def started(base: Record, plan: Plan, inherited: Reach) -> Record:
                 tier=plan.tier,
                 layers=list(plan.layers),
                 weaknesses=list(plan.weaknesses),
-                limits=limits.enforcement(grant.limits, plan.tier),
+                limits=limits.enforcement(plan),
             ),
             "held": list(plan.held),
             "inherited": sorted(inherited.held),

@@ -13,6 +13,7 @@ from tests.world import REPO
 
 STARTERS = json.loads((REPO / "policies/services.json").read_text())["services"]
 READ, PUSH = "read.vault.tenant", "write.repository.tenant"
+SEND = "send.message.world"
 SIGNING = "authenticate-as.credential.signing"
 
 
@@ -73,6 +74,33 @@ def test_the_real_sdks_work_and_stop_at_the_limit(world, serve, authority, start
     assert sum(d["count"] for d in ran.record["denied"] if d["primitive"] == BUDGET) == 40
     kept = json.dumps(ran.record)
     assert not any(text in kept for text in (SECRET, ANSWER, "private question"))
+
+
+SEND_FIVE = """
+for n in 1 2 3 4 5; do curl -so /dev/null -w '%{http_code} ' -d $n $SANDBOX_SERVICE_MAIL/send; done
+"""
+
+
+def test_a_limit_on_calls_holds_under_any_primitive_and_the_record_says_what_it_covers(
+    either, serve
+):
+    site = serve()
+    mail = {"url": f"http://127.0.0.1:{site.port}", "permits": {SEND: ["POST /send"]}}
+    flags = ["--policy", either.write(either.root / "policy.json", {"services": {"mail": mail}})]
+    packet = {"grant": {SEND: ["mail"], "execute.process.host": ["curl"]}}
+    packet["limits"] = {"calls": 2, "tokens": 5}
+    ran = either.run(packet, "sh", "-c", SEND_FIVE, flags=flags)
+    assert ran.stdout.split() == ["200"] * 2 + ["402"] * 3, ran.stderr
+    assert [seen.body for seen in site.seen] == [b"1", b"2"]
+    assert ran.record["spend"]["calls"] == 2
+    assert "limits.calls is 2" in ran.stderr
+    how = ran.record["isolation"]["limits"]
+    assert how["calls"].endswith("each call to mail")
+    assert how["tokens"].startswith("not enforced")
+
+    packet["grant"][ENDPOINT] = [f"localhost:{site.port}"]
+    ran = either.run(packet, "true", flags=flags)
+    assert ran.record["isolation"]["limits"]["calls"].endswith("endpoints are not metered")
 
 
 GIT = """

@@ -187,3 +187,20 @@ def test_any_service_can_be_metered_by_the_call(serve, open_gate):
     gate = open_gate(packet, {"search": service | {"prices": {"*": {"call": 0.1}}}})
     assert [gate.request("GET", "/search").status for _ in range(4)] == [200, 200, 200, 402]
     assert gate.spend() == (3, 0, 0.3)
+
+
+def test_a_price_holds_under_any_primitive_and_a_service_without_one_is_free(serve, open_gate):
+    service = {"url": f"http://127.0.0.1:{serve().port}", "permits": {READ: ["GET /a"]}}
+    packet = {"grant": {READ: ["store"]}, "limits": {"usd": 0.1}}
+    priced = open_gate(packet, {"store": service | {"prices": {"*": {"call": 0.1}}}})
+    assert [priced.request("GET", "/a").status for _ in range(2)] == [200, 402]
+    free = open_gate(packet, {"store": service})
+    assert [free.request("GET", "/a").status for _ in range(2)] == [200, 200]
+    assert free.spend() == (2, 0, 0)
+
+
+def test_a_request_that_never_left_is_no_call(open_gate):
+    service = {"url": "http://nowhere.test", "permits": {READ: ["GET /a"]}}
+    gate = open_gate({"grant": {READ: ["store"]}, "limits": {"calls": 1}}, {"store": service})
+    assert [gate.request("GET", "/a").status for _ in range(2)] == [502, 502]
+    assert gate.spend() == (0, 0, 0)

@@ -80,6 +80,15 @@ class Budget:
         if self._account is not None:
             self._account.check_model(model)
 
+    def count_calls(self, calls: int) -> None:
+        """For calls that cost nothing, which no limit but `calls` can refuse."""
+        with self._changed:
+            for budget in self._line():
+                if problem := budget._broken(Cost(budget._reserved.calls + calls), ("calls",)):
+                    raise Exhausted(problem)
+            for budget in self._line():
+                budget._spent = budget._spent.plus(Cost(calls))
+
     def reserve(self, cost: Cost) -> None:
         self.reserve_reply(cost, Cost(), 0, 0)
 
@@ -146,10 +155,10 @@ class Budget:
                 most -= 1
         return max(most, least)
 
-    def _broken(self, cost: Cost) -> str | None:
+    def _broken(self, cost: Cost, names: tuple[str, ...] = Cost._fields) -> str | None:
         """The limit that spending `cost` would break, in words."""
         after = self._spent.plus(cost)
-        for name in ("calls", "tokens", "usd"):
+        for name in names:
             limit, total = getattr(self._limits, name), getattr(after, name)
             if limit is not None and total > limit:
                 return (

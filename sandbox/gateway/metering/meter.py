@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from sandbox.base.globs import matches_stars
 from sandbox.base.text import printable
 from sandbox.errors import SandboxError
 from sandbox.gateway.ledger import Ledger
@@ -12,7 +13,6 @@ from sandbox.gateway.metering.model_calls import ModelCall
 from sandbox.gateway.metering.usage import Usage, UsageReader
 from sandbox.gateway.problems import Problem
 from sandbox.gateway.services.model import Price, Service
-from sandbox.gateway.services.patterns import wildcard_matches
 from sandbox.grant.model import Grant
 from sandbox.grant.primitives import BUDGET
 
@@ -23,7 +23,10 @@ _FREE = Price(call=0)
 
 @dataclass
 class Charge:
-    """A call's reservation. Whoever forwards the call fills in `sent` and `reader`."""
+    """A call's reservation. Whoever forwards the call fills in `sent` and `reader`.
+
+    One without `prices` is only counted.
+    """
 
     reserved: Cost
     prices: list[Price]
@@ -45,7 +48,7 @@ class Meter:
                 (self._service.models, "the service's `models` in the policy"),
                 (self._grant.models, "the packet's `models`"),
             ):
-                if allowed is not None and not any(wildcard_matches(m, model) for m in allowed):
+                if allowed is not None and not any(matches_stars(m, model) for m in allowed):
                     raise self._deny(f"model {_shown(model)}", f"add it to {where}")
         if self._grant.altitude == "A1" and call.has_tools:
             raise self._deny("tools", 'a call at A1 may carry no tools; declare "altitude": "A2"')
@@ -59,6 +62,14 @@ class Meter:
                 "the gateway cannot meter this API; it passes only above A1, "
                 "with no `models` and no limit on tokens or dollars",
             )
+
+    def reserve_request(self, primitive: str) -> Charge:
+        """For a request that is no call to a model. Only one that spends needs a price."""
+        if self._service.kind == "http" and (primitive == BUDGET or self._service.price("")):
+            return self.reserve_call()
+        with self._or_exhausted():
+            self._budget.count_calls(1)
+        return Charge(Cost(calls=1), [])
 
     def reserve_call(self) -> Charge:
         """For a request that has no tokens to count."""
@@ -82,6 +93,10 @@ class Meter:
         return Charge(request.plus(per_token, length), prices, bound)
 
     def settle(self, charge: Charge) -> None:
+        if not charge.prices:
+            if not charge.sent:
+                self._budget.count_calls(-1)
+            return
         spent = charge.reserved if charge.sent else Cost()
         if charge.reader and (usage := charge.reader.usage):
             spent = _dearest([usage], charge.prices)

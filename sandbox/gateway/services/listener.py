@@ -81,7 +81,7 @@ class ServiceConnection:
         call = charge = None
         with ExitStack() as afterwards:
             if listener.service.kind == "http":
-                charge = listener.meter.reserve_call() if primitive == BUDGET else None
+                charge = listener.meter.reserve_request(primitive)
             elif method == "POST" and (api := api_of(target.path)):
                 call = read_call(api, self._whole_body(afterwards), listener.service)
                 listener.meter.check(call)
@@ -90,6 +90,8 @@ class ServiceConnection:
             elif method not in ("GET", "HEAD", "DELETE", "OPTIONS"):
                 listener.meter.check_opaque(f"{method} {target.path[:200]}")
                 charge = listener.meter.reserve_call()
+            if not charge and primitive != BUDGET:
+                charge = listener.meter.reserve_request(primitive)
             if charge:
                 afterwards.callback(listener.meter.settle, charge)
             self._forward(request, target, primitive, call, charge)
@@ -131,7 +133,7 @@ class ServiceConnection:
         mask = Mask(self._listener.secret.spellings if self._listener.secret else ())
         headers = self._reply_headers(end_to_end(reply), mask)
         filters: list[BodyFilter] = [mask]
-        if call and charge:
+        if call and charge and charge.prices:
             streamed = b"event-stream" in dict(reply.headers).get(b"content-type", b"").lower()
             charge.reader = UsageReader(
                 streamed=streamed, hide=call.lacks_stream_usage, has_output=call.api != "embeddings"

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from sandbox.base.documents import Document
+from sandbox.base.globs import matches_stars
 from sandbox.gateway.services import patterns
 from sandbox.grant import endpoints, instances, spelling
 from sandbox.grant.primitives import SERVICE_PRIMITIVES, primitive_named
@@ -175,7 +176,7 @@ class Service(Document):
 
     def price(self, model: str) -> Price | None:
         """The model's own price, or that of the longest pattern that matches it."""
-        fitting = [name for name in self.prices if patterns.wildcard_matches(name, model)]
+        fitting = [name for name in self.prices if matches_stars(name, model)]
         if not fitting:
             return None
         return self.prices[model if model in fitting else max(fitting, key=len)]

@@ -2,9 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import lru_cache
 from urllib.parse import parse_qsl, quote, unquote
+
+from sandbox.base.globs import matches_segments
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 MAX_SEGMENTS = 128
@@ -78,7 +79,7 @@ class Route:
         """Whether the request matches however a server reads it."""
         return (
             method in self.methods
-            and all(_matches(self.segments, reading) for reading in target.readings())
+            and all(matches_segments(self.segments, reading) for reading in target.readings())
             and all(set(target.values(key)) == {value} for key, value in self.query)
         )
 
@@ -91,7 +92,7 @@ class Route:
         )
         return (
             method.upper() in self.methods
-            and any(_matches(pattern, reading) for reading in loose)
+            and any(matches_segments(pattern, reading) for reading in loose)
             and all(
                 value.casefold() in map(str.casefold, target.values(key))
                 for key, value in self.query
@@ -125,25 +126,3 @@ def route(text: str) -> Route:
     target = parse_target(path)
     methods = {"*": METHODS, "GET": ("GET", "HEAD")}.get(method, (method,))
     return Route(methods, target.segments, tuple(parse_qsl(target.query, keep_blank_values=True)))
-
-
-def wildcard_matches(pattern: str, text: str) -> bool:
-    """Only `*` is special."""
-    return fnmatchcase(text, pattern.replace("[", "[[]").replace("?", "[?]"))
-
-
-def _matches(pattern: Segments, segments: Segments) -> bool:
-    # How many segments the pattern so far can have consumed; no backtracking.
-    reached = {0}
-    for part in pattern:
-        if part == "**":
-            reached = set(range(min(reached), len(segments) + 1))
-        else:
-            reached = {
-                at + 1
-                for at in reached
-                if at < len(segments) and wildcard_matches(part, segments[at])
-            }
-        if not reached:
-            return False
-    return len(segments) in reached
