@@ -1,7 +1,6 @@
 """What went through the gateway and what did not, for the record."""
 
 import json
-import threading
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,23 +27,19 @@ class Traffic:
     weaknesses: list[str] = field(default_factory=list)
 
 
+@dataclass(slots=True)
 class Tally:
-    """One destination's counts. Connections to it share it across threads."""
+    """One destination's counts."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self.connections = self.sent = self.received = 0
-
-    def add(self, *, connections: int = 0, sent: int = 0, received: int = 0) -> None:
-        with self._lock:
-            self.connections += connections
-            self.sent += sent
-            self.received += received
+    connections: int = 0
+    sent: int = 0
+    received: int = 0
 
 
 class Ledger:
+    """It belongs to the gateway's thread while that runs."""
+
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._tallies: dict[tuple[str, str, bool], Tally] = {}
         self._denials: dict[tuple[str, str, str], Denial] = {}
         self._repeats: Counter[tuple[str, str, str]] = Counter()
@@ -53,23 +48,20 @@ class Ledger:
         self._folded = False
 
     def tally(self, primitive: str, target: str, allowed: bool = True) -> Tally:
-        with self._lock:
-            key = (primitive, target, allowed)
-            if key not in self._tallies and len(self._tallies) >= MAX_ENTRIES:
-                key, self._folded = (primitive, OTHERS, allowed), True
-            return self._tallies.setdefault(key, Tally())
+        key = (primitive, target, allowed)
+        if key not in self._tallies and len(self._tallies) >= MAX_ENTRIES:
+            key, self._folded = (primitive, OTHERS, allowed), True
+        return self._tallies.setdefault(key, Tally())
 
     def use(self, primitive: str, instance: str) -> None:
-        with self._lock:
-            used = self._used.setdefault(primitive, set())
-            if len(used) < MAX_ENTRIES:
-                used.add(instance)
-            elif instance not in used:
-                self._folded = True
+        used = self._used.setdefault(primitive, set())
+        if len(used) < MAX_ENTRIES:
+            used.add(instance)
+        elif instance not in used:
+            self._folded = True
 
     def weaken(self, weakness: str) -> None:
-        with self._lock:
-            self._weaknesses.add(weakness)
+        self._weaknesses.add(weakness)
 
     def observe(
         self, primitive: str, target: str, fix: dict[str, Any] | None, hint: str | None = None
@@ -88,37 +80,35 @@ class Ledger:
     ) -> Problem:
         """Notes a denial, and returns it in words for the child."""
         self._note(Denial(primitive=primitive, target=target, layer="gateway", fix=fix, hint=hint))
-        self.tally(primitive, target, allowed=False).add(connections=1)
+        self.tally(primitive, target, allowed=False).connections += 1
         advice = [hint] if hint else []
         if fix:
             advice.append(f"add {json.dumps(fix)} to the packet's grant")
         return Problem(status, f"{target} is denied: {'; '.join(advice)}")
 
     def traffic(self) -> Traffic:
-        with self._lock:
-            destinations = [
-                Destination(
-                    primitive=primitive,
-                    target=target,
-                    allowed=allowed,
-                    connections=tally.connections,
-                    sent=tally.sent,
-                    received=tally.received,
-                )
-                for (primitive, target, allowed), tally in sorted(self._tallies.items())
-            ]
-            denied = [
-                denial.model_copy(update={"count": self._repeats[key]})
-                for key, denial in self._denials.items()
-            ]
-            used = {primitive: set(instances) for primitive, instances in self._used.items()}
-            return Traffic(destinations, denied, used, self._folded, sorted(self._weaknesses))
+        destinations = [
+            Destination(
+                primitive=primitive,
+                target=target,
+                allowed=allowed,
+                connections=tally.connections,
+                sent=tally.sent,
+                received=tally.received,
+            )
+            for (primitive, target, allowed), tally in sorted(self._tallies.items())
+        ]
+        denied = [
+            denial.model_copy(update={"count": self._repeats[key]})
+            for key, denial in self._denials.items()
+        ]
+        used = {primitive: set(instances) for primitive, instances in self._used.items()}
+        return Traffic(destinations, denied, used, self._folded, sorted(self._weaknesses))
 
     def _note(self, denial: Denial) -> None:
-        with self._lock:
-            key = (denial.primitive, denial.target, denial.layer)
-            if key not in self._denials and len(self._denials) >= MAX_ENTRIES:
-                key, self._folded = (denial.primitive, OTHERS, denial.layer), True
-                denial = denial.model_copy(update={"target": OTHERS, "fix": None, "hint": None})
-            self._denials.setdefault(key, denial)
-            self._repeats[key] += 1
+        key = (denial.primitive, denial.target, denial.layer)
+        if key not in self._denials and len(self._denials) >= MAX_ENTRIES:
+            key, self._folded = (denial.primitive, OTHERS, denial.layer), True
+            denial = denial.model_copy(update={"target": OTHERS, "fix": None, "hint": None})
+        self._denials.setdefault(key, denial)
+        self._repeats[key] += 1

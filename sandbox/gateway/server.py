@@ -1,15 +1,17 @@
-"""One run's gateway: accepts at its listeners, and serves each connection in a thread."""
+"""One run's gateway: one thread, whose event loop accepts at the listeners and serves them all."""
 
-import select
+import asyncio
 import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import h11
 
+from sandbox.base.shares import Share
+from sandbox.errors import Refused
 from sandbox.gateway.ledger import Ledger, Traffic
 from sandbox.gateway.metering.budget import Budget
 from sandbox.gateway.metering.meter import Meter
@@ -21,23 +23,26 @@ from sandbox.gateway.services.credentials import load_secret
 from sandbox.gateway.services.listener import ServiceConnection, ServiceListener
 from sandbox.gateway.services.permits import Permits
 from sandbox.gateway.transport.dialer import Dialer
-from sandbox.gateway.transport.relay import relay, reset
-from sandbox.gateway.transport.sockets import Workers, has_event
+from sandbox.gateway.transport.links import Abandoned, Link, Links
+from sandbox.gateway.transport.relay import relay
 from sandbox.grant import endpoints
 from sandbox.grant.model import Grant
+from sandbox.grant.primitives import ENDPOINT
 
 __all__ = ["Gateway", "Traffic"]
 
 MAX_CONNECTIONS = 1024
 DELIVERY_SECONDS = 2
-_BUSY = (
-    b"HTTP/1.1 503 sandbox: more than %d connections are open\r\n"
-    b"Content-Length: 0\r\nConnection: close\r\n\r\n"
-)
+# Descriptors: the loop's own, and a connection's two ends.
+_FOR_LOOP, _FOR_CONNECTION = 4, 2
+_SPEAKS_HTTP = ("proxy", "service")
+_BUSY = b"HTTP/1.1 503 sandbox: %s\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 
 
 class Gateway:
-    """`on_forbidden` is called from a connection's thread, and must not call `close`."""
+    """Its public methods are for other threads. `on_forbidden` is called from its own, and must
+    not call `close`. Its descriptors are counted in `share`.
+    """
 
     def __init__(
         self,
@@ -45,14 +50,11 @@ class Gateway:
         *,
         environ: Mapping[str, str],
         budget: Budget,
+        share: Share,
         on_forbidden: Callable[[str], None],
     ) -> None:
         grant = routes.grant or Grant("", {})
-        self._workers, self._ledger = Workers(), Ledger()
-        self._room = threading.Semaphore(MAX_CONNECTIONS)
-        self._server_sockets: list[socket.socket] = []
-        self._dial = Dialer(environ, self._workers)
-        self._egress = Egress(grant, routes.observed, self._ledger, self._dial)
+        self._ledger, self._share = Ledger(), share
         self._services: dict[str, ServiceListener] = {}
         grants = grant, routes.observed or grant
         for listener in routes.listeners:
@@ -67,6 +69,26 @@ class Gateway:
                     Meter(name, service, grant, budget, self._ledger),
                     self._ledger,
                 )
+        self._listening: dict[Link, Listener] = {}
+        self._connections: dict[asyncio.Task[None], Link] = {}
+        self._closing = asyncio.Event()
+        self._lock, self._is_closed = threading.Lock(), False
+        with ExitStack() as cleanup:
+            if not share.take(own := _FOR_LOOP + len(routes.listeners)):
+                raise Refused(
+                    "the launcher has too few descriptors left for this run's listeners; "
+                    "wait for a run to end, or raise `ulimit -Hn` where the launcher starts"
+                )
+            cleanup.callback(share.give_back, own)
+            self._loop = asyncio.SelectorEventLoop()
+            cleanup.callback(self._loop.close)
+            self._links = Links(self._loop)
+            cleanup.callback(self._links.close)
+            self._dial = Dialer(environ, self._links)
+            self._egress = Egress(grant, routes.observed, self._ledger, self._dial)
+            self._thread = threading.Thread(target=self._run, name="sandbox-gateway", daemon=True)
+            self._thread.start()
+            self._cleanup = cleanup.pop_all()
 
     @property
     def secrets(self) -> list[str]:
@@ -75,88 +97,126 @@ class Gateway:
 
     def listen(self, listener: Listener, descriptor: int) -> None:
         """Takes over a listening socket."""
-        with suppress(ConnectionAbortedError):
-            server_socket = self._workers.own(socket.socket(fileno=descriptor))
-            server_socket.setblocking(True)
-            server_socket.listen(socket.SOMAXCONN)
-            if self._workers.start(partial(self._accept, listener, server_socket)):
-                self._server_sockets.append(server_socket)
-            else:
-                self._workers.release(server_socket)
+        self._hand(self._listen, listener, descriptor)
 
     def adopt(self, listener: Listener, descriptor: int) -> None:
         """Takes over one connection that was made to `listener`."""
-        self._welcome(listener, socket.socket(fileno=descriptor))
+        self._hand(self._welcome, listener, descriptor)
 
     def deliver(self) -> None:
         """A program may send and exit at once, and expect the kernel to see its bytes out."""
-        deadline = time.monotonic() + DELIVERY_SECONDS
-        while time.monotonic() < deadline and (
-            any(has_event(one, select.POLLIN) for one in self._server_sockets)
-            or self._workers.undelivered
-        ):
-            time.sleep(0.001)
+        asyncio.run_coroutine_threadsafe(self._deliver(), self._loop).result()
 
     def close(self) -> Traffic:
-        """Ends every connection and thread. It may be called again."""
-        self._workers.close()
+        """Ends every connection. It may be called again."""
+        with self._lock:
+            if not self._is_closed:
+                self._is_closed = True
+                self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join()
+        self._cleanup.close()
         return self._ledger.traffic()
 
-    def _accept(self, listener: Listener, server_socket: socket.socket) -> None:
-        while not self._workers.closing.is_set():
-            try:
-                has_event(server_socket, select.POLLIN, None)
-                # Or a connection would be unseen between leaving the backlog and its welcome.
-                self._workers.undelivered.add(server_socket)
-                self._welcome(listener, server_socket.accept()[0])
-                self._workers.undelivered.discard(server_socket)
-            except OSError:
-                # Out of descriptors: the child waits in the backlog until some are free.
-                self._workers.closing.wait(0.05)
-        self._workers.release(server_socket)
-
-    def _welcome(self, listener: Listener, link: socket.socket) -> None:
-        try:
-            self._workers.own(link)
-        except ConnectionAbortedError:
-            return
-        if listener.kind not in ("proxy", "service"):
-            self._workers.undelivered.add(link)
-        if self._room.acquire(blocking=False):
-            if self._workers.start(partial(self._serve, listener, link)):
-                return
-            self._room.release()
-        if listener.kind in ("proxy", "service"):
-            with suppress(OSError):
-                link.send(_BUSY % MAX_CONNECTIONS, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-        self._workers.release(link)
-
-    def _serve(self, listener: Listener, link: socket.socket) -> None:
-        try:
-            if link.family != socket.AF_UNIX:
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if listener.kind == "proxy":
-                ProxyConnection(link, self._egress, self._dial, self._workers).serve()
-            elif listener.kind == "service":
-                service = self._services[listener.target]
-                ServiceConnection(link, service, self._dial, self._workers).serve()
+    def _hand(
+        self, take: Callable[[Listener, socket.socket], None], listener: Listener, descriptor: int
+    ) -> None:
+        plain = socket.socket(fileno=descriptor)
+        with self._lock:
+            if self._is_closed:
+                plain.close()
             else:
-                self._pass_through(listener, link)
-        except (OSError, Problem, h11.ProtocolError):
-            reset(link)
-        finally:
-            self._workers.release(link)
-            self._room.release()
+                self._loop.call_soon_threadsafe(take, listener, plain)
 
-    def _pass_through(self, listener: Listener, link: socket.socket) -> None:
+    def _run(self) -> None:
+        self._loop.run_until_complete(self._until_closed())
+
+    async def _until_closed(self) -> None:
+        await self._closing.wait()
+        while self._listening:
+            self._listening.popitem()[0].close()
+        while others := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in others:
+                task.cancel()
+            await asyncio.wait(others)
+
+    async def _deliver(self) -> None:
+        deadline = time.monotonic() + DELIVERY_SECONDS
+        for link in self._listening:
+            self._accept(link)
+        while self._links.undelivered and time.monotonic() < deadline:
+            await asyncio.sleep(0.001)
+
+    def _listen(self, listener: Listener, plain: socket.socket) -> None:
+        plain.listen(socket.SOMAXCONN)
+        link = Link(self._links, plain)
+        self._listening[link] = listener
+        link.on_change = partial(self._accept, link)
+
+    def _accept(self, link: Link) -> None:
+        if link not in self._listening:
+            return
+        try:
+            # A child that never stops connecting must not keep the loop from all else.
+            for _ in range(MAX_CONNECTIONS):
+                self._welcome(self._listening[link], link.socket.accept()[0])
+        except BlockingIOError:
+            return
+        except OSError:
+            pass  # Out of descriptors: the child waits in the backlog until some are free.
+        self._loop.call_later(0.02, self._accept, link)
+
+    def _welcome(self, listener: Listener, plain: socket.socket) -> None:
+        count = len(self._connections)
+        if count >= MAX_CONNECTIONS or not self._share.take(_FOR_CONNECTION):
+            self._turn_away(listener, plain, count)
+            return
+        try:
+            link = Link(self._links, plain)
+        except OSError:
+            self._share.give_back(_FOR_CONNECTION)
+            return
+        if listener.kind not in _SPEAKS_HTTP:
+            self._links.undelivered.add(link)
+        task = self._loop.create_task(self._serve(listener, link))
+        self._connections[task] = link
+        # Not in the task, which may be cancelled before it starts.
+        task.add_done_callback(self._forget)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._connections.pop(task).close()
+        self._share.give_back(_FOR_CONNECTION)
+
+    def _turn_away(self, listener: Listener, plain: socket.socket, count: int) -> None:
+        why = f"more than {count} connections are open"
+        if count < MAX_CONNECTIONS:
+            why += ", this run's share of its launcher's descriptors; raise `ulimit -Hn` there"
+        self._ledger.deny(ENDPOINT, "another connection", hint=why)
+        with plain, suppress(OSError):
+            if listener.kind in _SPEAKS_HTTP:
+                plain.send(_BUSY % why.encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+    async def _serve(self, listener: Listener, link: Link) -> None:
+        try:
+            if link.socket.family != socket.AF_UNIX:
+                link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if listener.kind == "proxy":
+                await ProxyConnection(link, self._egress, self._dial).serve()
+            elif listener.kind == "service":
+                await ServiceConnection(link, self._services[listener.target], self._dial).serve()
+            else:
+                await self._pass_through(listener, link)
+        except (OSError, Problem, Abandoned, h11.ProtocolError):
+            link.reset()
+
+    async def _pass_through(self, listener: Listener, link: Link) -> None:
         if listener.kind == "unix":
             tally = self._egress.admit_socket(listener.target)
-            far = self._dial.connect_unix(listener.target)
+            far = await self._dial.connect_unix(listener.target)
         else:
             target = endpoints.parse(listener.target)
-            way, tally = self._egress.admit(target.host, target.ports[0])
-            far = self._dial.connect(way)
+            way, tally = await self._egress.admit(target.host, target.ports[0])
+            far = await self._dial.connect(way)
         try:
-            relay(self._workers, link, far, tally)
+            await relay(link, far, tally)
         finally:
-            self._workers.release(far)
+            far.close()

@@ -9,6 +9,7 @@ from sandbox.errors import Refused
 from sandbox.record.model import Child
 from sandbox.supervisor.callers import Client
 from sandbox.supervisor.limits import Member
+from sandbox.supervisor.shortages import NO_PROCESSES
 
 MAX_DEPTH = 8
 MAX_LIVE = 64
@@ -23,6 +24,16 @@ def turn_away(link: socket.socket, why: str) -> None:
     """Refuses a connection without reading its request, so there is no record."""
     with link:
         Client(link).tell([("done", "125"), ("refusal", why)])
+
+
+def start_or_turn_away(thread: threading.Thread, link: socket.socket) -> bool:
+    """Whether the thread that is to serve `link` has started."""
+    try:
+        thread.start()
+    except RuntimeError:
+        turn_away(link, NO_PROCESSES)
+        return False
+    return True
 
 
 class NestedRuns:
@@ -46,8 +57,8 @@ class NestedRuns:
                 turn_away(link, _ENDED if self._is_closed else _TOO_MANY)
                 return
             thread = threading.Thread(target=self._serve, args=(link,), daemon=True)
-            self._requests[thread] = link
-            thread.start()
+            if start_or_turn_away(thread, link):
+                self._requests[thread] = link
 
     @contextmanager
     def holding(self, child: "NestedRuns") -> Iterator[None]:

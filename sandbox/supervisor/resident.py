@@ -19,7 +19,7 @@ from sandbox.plan.resolve import Resolver
 from sandbox.plan.sockets import SERVING_MARK
 from sandbox.record.packets import open_packet
 from sandbox.supervisor.admission import Ceiling
-from sandbox.supervisor.nested import turn_away
+from sandbox.supervisor.nested import start_or_turn_away, turn_away
 from sandbox.supervisor.resources import home_folder
 from sandbox.supervisor.run import REFUSED
 from sandbox.supervisor.supervisor import Supervisor
@@ -73,8 +73,8 @@ def serve(supervisor: Supervisor, connections: Iterator[socket.socket]) -> None:
                 continue
             thread = threading.Thread(target=attend, args=(link,), daemon=True)
             with lock:
-                clients[thread] = link
-            thread.start()
+                if start_or_turn_away(thread, link):
+                    clients[thread] = link
     finally:
         supervisor.stopping = "its launcher was stopped"
         with lock:

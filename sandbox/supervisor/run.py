@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from sandbox.base import clock
+from sandbox.base.shares import Share
 from sandbox.base.text import printable, storable
 from sandbox.errors import NotRunnable, Refused
 from sandbox.gateway.metering.budget import Budget
@@ -30,6 +31,7 @@ from sandbox.supervisor.monitor import Monitor
 from sandbox.supervisor.nested import NestedRuns
 from sandbox.supervisor.request import Request, Result
 from sandbox.supervisor.resources import Resources
+from sandbox.supervisor.shortages import shortage
 from sandbox.supervisor.summary import alarms, summary
 from sandbox.trace.watcher import Watcher
 
@@ -47,7 +49,9 @@ class Run:
         request: Request,
         caller: Caller,
         parent: "Run | None",
+        share: Share,
     ) -> None:
+        self.share = share
         self.supervisor, self.parent, self._request, self._caller = (
             supervisor,
             parent,
@@ -83,8 +87,8 @@ class Run:
                 start = self._start(stdio, cleanup, teardown)
             except Refused as refusal:
                 return self._refuse(refusal)
-            except OSError as error:
-                return self._refuse(Refused(f"set-up failed: {error}"))
+            except (OSError, RuntimeError) as error:
+                return self._refuse(Refused(shortage(error) or f"set-up failed: {error}"))
             finally:
                 let_go()
             self._caller.started(self.id)
@@ -171,7 +175,11 @@ class Run:
             self.decision.trip(self.supervisor.store, reason)
 
         gateway = Gateway(
-            self.plan.routes, environ=os.environ, budget=self.budget, on_forbidden=trip
+            self.plan.routes,
+            environ=os.environ,
+            budget=self.budget,
+            share=self.share,
+            on_forbidden=trip,
         )
         cleanup.callback(gateway.close)
         self._secrets = (*self._secrets, *gateway.secrets)

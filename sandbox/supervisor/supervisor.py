@@ -6,10 +6,13 @@ import socket
 import struct
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 
+from sandbox.base.shares import Share
 from sandbox.base.text import printable
 from sandbox.errors import Refused
 from sandbox.supervisor import request as requests
+from sandbox.supervisor import shortages
 from sandbox.supervisor.callers import Caller, Client
 from sandbox.supervisor.request import Request, Result
 from sandbox.supervisor.resources import Resources
@@ -20,16 +23,24 @@ STALL_SECONDS = 10
 
 
 class Supervisor(Resources):
+    @cached_property
+    def descriptors(self) -> Share:
+        return shortages.all_descriptors()
+
     def launch(self, request: Request, stdio: list[int], caller: Caller) -> Result:
-        with ExitStack() as later:
-            return Run(self, self.serve_client, request, caller, None).carry_out(
+        with Share(self.descriptors) as share, ExitStack() as later:
+            return Run(self, self.serve_client, request, caller, None, share).carry_out(
                 stdio, lambda: None, later
             )
 
     def serve_client(self, link: socket.socket, parent: Run | None = None) -> None:
         """Reads one request from `link`, carries it out and answers."""
-        with ExitStack() as later:
-            if result := self._result_for(link, parent, later):
+        top = parent
+        while top and top.parent:
+            top = top.parent
+        # A whole tree of runs has one share, so that spawning gains it nothing.
+        with Share(top.share if top else self.descriptors) as share, ExitStack() as later:
+            if result := self._result_for(link, parent, share, later):
                 Client(link).tell(reply(result))
                 # The client that this woke may be waiting for this core.
                 os.sched_yield()
@@ -37,7 +48,7 @@ class Supervisor(Resources):
         (parent or self).certifier.prepare()
 
     def _result_for(
-        self, link: socket.socket, parent: Run | None, later: ExitStack
+        self, link: socket.socket, parent: Run | None, share: Share, later: ExitStack
     ) -> Result | None:
         stdio: list[int] = []
 
@@ -46,6 +57,8 @@ class Supervisor(Resources):
                 os.close(stdio.pop())
 
         try:
+            if not share.take(shortages.FOR_A_RUN):
+                raise Refused(shortages.NO_DESCRIPTORS)
             link.settimeout(STALL_SECONDS)
             payload, stdio = frames.receive(link, protocol.MAX_REQUEST)
             if payload is None:
@@ -58,13 +71,15 @@ class Supervisor(Resources):
             if parent:
                 self.pool.keep_spare()
                 parent.nested.check_room()
-            return Run(self, self.serve_client, request, Client(link), parent).carry_out(
+            return Run(self, self.serve_client, request, Client(link), parent, share).carry_out(
                 stdio, let_go, later
             )
         except Refused as refusal:
             return Result(REFUSED, "", None, printable(str(refusal)))
         except (ValueError, OSError) as error:
-            return Result(REFUSED, "", None, printable(f"request: {error}"))
+            return Result(
+                REFUSED, "", None, printable(shortages.shortage(error) or f"request: {error}")
+            )
         finally:
             let_go()
 

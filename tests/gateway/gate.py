@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from pydantic import TypeAdapter
 
+from sandbox.base.shares import Share
 from sandbox.gateway.metering.budget import Budget
 from sandbox.gateway.routes import plan_routes
 from sandbox.gateway.server import Gateway
@@ -54,6 +55,7 @@ class Gate:
             replace(planned, listeners=tuple(self.listeners)),
             environ=environ or {},
             budget=self.budget,
+            share=Share(4096),
             on_forbidden=self.forbidden.append,
         )
         for listener, one in zip(self.listeners, bound, strict=True):

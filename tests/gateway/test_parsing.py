@@ -5,9 +5,11 @@ import posixpath
 import re
 import socket
 from contextlib import suppress
+from types import SimpleNamespace
 from urllib.parse import unquote
 
 import h11
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,7 +20,7 @@ from sandbox.gateway.proxy.listener import destination
 from sandbox.gateway.services.credentials import Mask
 from sandbox.gateway.services.patterns import parse_target, route
 from sandbox.gateway.transport.client import Client
-from sandbox.gateway.transport.sockets import receive_exactly
+from sandbox.gateway.transport.links import Link
 
 HOSTS = {
     "a.test": "a.test",
@@ -31,23 +33,18 @@ hosts = st.sampled_from(sorted(HOSTS))
 ports = st.integers(1, 65535)
 
 
-class Wire:
-    """A socket that delivers `data` at most `step` bytes at a time."""
+class Wire(Link):
+    """A link that delivers `data` at most `step` bytes at a time."""
 
     def __init__(self, data, step):
         self.data, self.step, self.written = io.BytesIO(data), step, b""
+        self.socket = SimpleNamespace(shutdown=lambda _: None)
 
-    def recv(self, size):
+    async def receive(self, size, _deadline):
         return self.data.read(min(size, self.step))
 
-    def sendall(self, data, _flags=0):
+    async def send(self, data):
         self.written += data
-
-    def settimeout(self, _):
-        pass
-
-    def shutdown(self, _):
-        pass
 
 
 def parse_http(data, step):
@@ -55,20 +52,29 @@ def parse_http(data, step):
     wire, requests = Wire(data, step), []
     client = Client(wire)
 
-    def handle(request):
-        origin, path = destination(request)
-        requests.append((origin.host, origin.port, path, b"".join(client.body())))
-        client.send(h11.Response(status_code=204, headers=[]), h11.EndOfMessage())
+    async def handle(request):
+        (origin, path), body = destination(request), b""
+        while part := await client.next_data():
+            body += part
+        requests.append((origin.host, origin.port, path, body))
+        await client.send(h11.Response(status_code=204, headers=[]), h11.EndOfMessage())
         wire.written = b""
 
-    client.serve(handle)
+    result_of(client.serve(handle))
     return requests, wire.written[9:12]
+
+
+def result_of(coroutine):
+    """A Wire never waits, so no event loop is needed."""
+    with pytest.raises(StopIteration) as stop:
+        coroutine.send(None)
+    return stop.value.value
 
 
 def parse_socks(data, step):
     wire = Wire(data, step)
     try:
-        return socks.read_request(lambda size: receive_exactly(wire, size, 0), wire.sendall)
+        return result_of(socks.read_request(lambda size: wire.receive_exactly(size, 0), wire.send))
     except Problem as problem:
         return problem.status
     except ConnectionError:

@@ -2,16 +2,11 @@
 
 import math
 import threading
-import time
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from sandbox.errors import SandboxError
 from sandbox.grant.limits import Limits
 from sandbox.record.model import Spend
-
-# How long a call waits for others to hand back what they reserved.
-QUEUE_SECONDS = 300.0
 
 
 class Exhausted(SandboxError):
@@ -58,13 +53,13 @@ class Budget:
         self._reserved = Cost()
         self._ancestors: tuple[Budget, ...]
         self._account: Account | None
-        self._changed: threading.Condition
+        self._lock: threading.RLock
         if isinstance(parent, Budget):
             self._ancestors = (parent, *parent._ancestors)
-            self._account, self._changed = parent._account, parent._changed
+            self._account, self._lock = parent._account, parent._lock
         else:
             self._ancestors = ()
-            self._account, self._changed = parent, threading.Condition()
+            self._account, self._lock = parent, threading.RLock()
 
     @property
     def needs_prices(self) -> bool:
@@ -82,40 +77,23 @@ class Budget:
 
     def count_calls(self, calls: int) -> None:
         """For calls that cost nothing, which no limit but `calls` can refuse."""
-        with self._changed:
+        with self._lock:
             for budget in self._line():
                 if problem := budget._broken(Cost(budget._reserved.calls + calls), ("calls",)):
                     raise Exhausted(problem)
             for budget in self._line():
                 budget._spent = budget._spent.plus(Cost(calls))
 
-    def reserve(self, cost: Cost) -> None:
-        self.reserve_reply(cost, Cost(), 0, 0)
-
-    def reserve_reply(
-        self,
-        request: Cost,
-        per_token: Cost,
-        least: int,
-        most: int,
-        abandoned: Callable[[], bool] = bool,
-    ) -> int:
+    def reserve(self, request: Cost, per_token: Cost, least: int, most: int) -> int | None:
         """Reserves `request` and the longest reply from `least` to `most` tokens that fits.
 
-        Returns that length. A call that fits once others have settled waits for them.
+        Returns that length, or None for a call that fits only once others have settled.
         """
-        deadline = time.monotonic() + QUEUE_SECONDS
-        with self._changed:
-            while True:
-                length = min(
-                    each._longest(request, per_token, least, most) for each in self._line()
-                )
-                cost = request.plus(per_token, length)
-                if not any(b._broken(b._reserved.plus(cost)) for b in self._line()):
-                    break
-                if abandoned() or time.monotonic() > deadline:
-                    raise Exhausted("calls that are still running have reserved the rest of it")
-                self._changed.wait(0.05)
+        with self._lock:
+            length = min(each._longest(request, per_token, least, most) for each in self._line())
+            cost = request.plus(per_token, length)
+            if any(each._broken(each._reserved.plus(cost)) for each in self._line()):
+                return None
             if self._account is not None:
                 self._account.reserve(cost)
             for budget in self._line():
@@ -123,17 +101,16 @@ class Budget:
         return length
 
     def settle(self, reserved: Cost, spent: Cost) -> None:
-        with self._changed:
+        with self._lock:
             for budget in self._line():
                 budget._reserved = budget._reserved.plus(reserved, -1)
                 budget._spent = budget._spent.plus(spent)
-            self._changed.notify_all()
         if self._account is not None:
             self._account.settle(reserved, spent)
 
     def spend(self) -> Spend:
         """This run's and its descendants', with calls in flight counted at their reservation."""
-        with self._changed:
+        with self._lock:
             total = self._spent.plus(self._reserved)
         # A signed record holds only numbers that are exact in JavaScript.
         return Spend(calls=total.calls, tokens=min(total.tokens, 2**53 - 1), usd=total.usd)

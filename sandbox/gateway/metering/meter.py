@@ -1,5 +1,7 @@
 """Holds a service's calls to the run's models, altitude and budget."""
 
+import asyncio
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +20,8 @@ from sandbox.grant.primitives import BUDGET
 
 # Payment Required. The SDKs retry 408, 409, 429 and 5xx.
 EXHAUSTED = 402
+# How long a call waits for others to hand back what they reserved.
+QUEUE_SECONDS = 300.0
 _FREE = Price(call=0)
 
 
@@ -63,23 +67,23 @@ class Meter:
                 "with no `models` and no limit on tokens or dollars",
             )
 
-    def reserve_request(self, primitive: str) -> Charge:
+    async def reserve_request(self, primitive: str, abandoned: Callable[[], bool]) -> Charge:
         """For a request that is no call to a model. Only one that spends needs a price."""
         if self._service.kind == "http" and (primitive == BUDGET or self._service.price("")):
-            return self.reserve_call()
+            return await self.reserve_call(abandoned)
         with self._or_exhausted():
             self._budget.count_calls(1)
         return Charge(Cost(calls=1), [])
 
-    def reserve_call(self) -> Charge:
+    async def reserve_call(self, abandoned: Callable[[], bool]) -> Charge:
         """For a request that has no tokens to count."""
         price = self._price("")
         cost = Usage().cost(price)
         with self._or_exhausted():
-            self._budget.reserve(cost)
+            await self._reserve(abandoned, cost, Cost(), 0, 0)
         return Charge(cost, [price])
 
-    def reserve(self, call: ModelCall, abandoned: Callable[[], bool]) -> Charge:
+    async def reserve(self, call: ModelCall, abandoned: Callable[[], bool]) -> Charge:
         prices = [self._price(model) for model in call.models]
         tokens = call.input_tokens
         inputs = [Usage(input=tokens), Usage(cache_write=tokens if call.writes_cache else 0)]
@@ -88,7 +92,7 @@ class Meter:
         with self._or_exhausted():
             for model in call.models:
                 self._budget.check_model(model)
-            length = self._budget.reserve_reply(request, per_token, least, most, abandoned)
+            length = await self._reserve(abandoned, request, per_token, least, most)
         bound = length if self._budget.bounds_tokens else None
         return Charge(request.plus(per_token, length), prices, bound)
 
@@ -101,6 +105,17 @@ class Meter:
         if charge.reader and (usage := charge.reader.usage):
             spent = _dearest([usage], charge.prices)
         self._budget.settle(charge.reserved, spent)
+
+    async def _reserve(
+        self, abandoned: Callable[[], bool], request: Cost, per_token: Cost, least: int, most: int
+    ) -> int:
+        deadline = time.monotonic() + QUEUE_SECONDS
+        # The calls that it waits for may be another run's, on another loop.
+        while (length := self._budget.reserve(request, per_token, least, most)) is None:
+            await asyncio.sleep(0.02)
+            if abandoned() or time.monotonic() > deadline:
+                raise Exhausted("calls that are still running have reserved the rest of it")
+        return length
 
     def _price(self, model: str) -> Price:
         price = self._service.price(model)

@@ -2,7 +2,6 @@
 
 from sandbox.gateway.ledger import Ledger, Tally
 from sandbox.gateway.problems import Problem
-from sandbox.gateway.transport import dialer
 from sandbox.gateway.transport.dialer import Dialer, Way
 from sandbox.grant import endpoints
 from sandbox.grant.model import Grant
@@ -38,13 +37,13 @@ class Egress:
         self._ledger = ledger
         self._dial = dial
 
-    def admit(self, host: str, port: int, scheme: str = "https") -> tuple[Way, Tally]:
+    async def admit(self, host: str, port: int, scheme: str = "https") -> tuple[Way, Tally]:
         """The checked way to a normalised host. Raises Problem, and notes a denial."""
         host = self._local_alias(host, port)
         endpoint = endpoints.join(host, port)
         if self._enforced.primitive(endpoint) is None:
             raise self._ledger.deny(ENDPOINT, endpoint, fix={ENDPOINT: [endpoint]})
-        found = dialer.resolve(host)
+        found = await self._dial.resolve(host)
         addresses = tuple(address for address in found if self._enforced.admits(address, port))
         if found and not addresses:
             raise self._deny_private(endpoint, found[0], port)
@@ -83,7 +82,7 @@ class Egress:
         instance = endpoint.removeprefix(endpoints.UNIX) if primitive == SIGNING else endpoint
         self._use(primitive, instance)
         tally = self._ledger.tally(primitive, instance)
-        tally.add(connections=1)
+        tally.connections += 1
         return tally
 
     def _use(self, primitive: str, instance: str) -> None:

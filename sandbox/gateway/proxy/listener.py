@@ -11,12 +11,13 @@ from sandbox.gateway.problems import Problem
 from sandbox.gateway.proxy import socks
 from sandbox.gateway.proxy.egress import Egress
 from sandbox.gateway.services.model import Origin, origin_of
-from sandbox.gateway.transport import client
-from sandbox.gateway.transport.client import Client, Headers
+from sandbox.gateway.transport import client, fields
+from sandbox.gateway.transport.client import Client
 from sandbox.gateway.transport.dialer import Dialer
+from sandbox.gateway.transport.fields import Headers
+from sandbox.gateway.transport.links import Link
 from sandbox.gateway.transport.relay import relay
-from sandbox.gateway.transport.sockets import Workers, receive_exactly
-from sandbox.gateway.transport.upstream import Upstream, end_to_end
+from sandbox.gateway.transport.upstream import Upstream
 from sandbox.grant import endpoints
 
 
@@ -40,98 +41,88 @@ def destination(request: h11.Request) -> tuple[Origin, str]:
 class ProxyConnection:
     """One connection from the child to the proxy's listener."""
 
-    def __init__(self, link: socket.socket, egress: Egress, dial: Dialer, workers: Workers) -> None:
+    def __init__(self, link: Link, egress: Egress, dial: Dialer) -> None:
         self._client = Client(link)
-        self._egress, self._dial, self._workers = egress, dial, workers
-        self._far: socket.socket | None = None
+        self._egress, self._dial = egress, dial
+        self._far: Link | None = None
         self._upstream: Upstream | None = None
         self._origin: Origin | None = None
         self._proxy_headers: Headers | None = None
 
-    def serve(self) -> None:
-        link = self._client.link
+    async def serve(self) -> None:
+        link, deadline = self._client.link, time.monotonic() + client.HEAD_SECONDS
         try:
-            link.settimeout(client.HEAD_SECONDS)
-            if link.recv(1, socket.MSG_PEEK) == bytes([socks.VERSION]):
-                self._socks(link)
+            if await link.receive(1, deadline, flags=socket.MSG_PEEK) == bytes([socks.VERSION]):
+                await self._socks(link, deadline)
             else:
-                self._client.serve(self._handle)
+                await self._client.serve(self._handle)
         finally:
             self._hang_up()
 
-    def _socks(self, link: socket.socket) -> None:
-        read = partial(receive_exactly, link, deadline=time.monotonic() + client.HEAD_SECONDS)
+    async def _socks(self, link: Link, deadline: float) -> None:
+        read = partial(link.receive_exactly, deadline=deadline)
         try:
-            way, tally = self._egress.admit(*socks.read_request(read, self._client.write))
-            self._far = self._dial.connect(way)
+            way, tally = await self._egress.admit(*await socks.read_request(read, link.send))
+            self._far = await self._dial.connect(way)
         except Problem as problem:
-            self._client.write(socks.reply(problem.status))
+            await link.send(socks.reply(problem.status))
             return
-        self._client.write(socks.reply(200))
-        relay(self._workers, link, self._far, tally)
+        await link.send(socks.reply(200))
+        await relay(link, self._far, tally)
 
-    def _handle(self, request: h11.Request) -> None:
+    async def _handle(self, request: h11.Request) -> None:
         origin, path = destination(request)
         if request.method == b"CONNECT":
-            self._tunnel(origin)
+            await self._tunnel(origin)
         else:
-            self._forward(request, origin, path)
+            await self._forward(request, origin, path)
 
-    def _tunnel(self, origin: Origin) -> None:
+    async def _tunnel(self, origin: Origin) -> None:
         self._hang_up()
-        way, tally = self._egress.admit(origin.host, origin.port)
-        if any(self._client.body()):
+        way, tally = await self._egress.admit(origin.host, origin.port)
+        if await self._client.next_data():
             raise Problem(400, "CONNECT takes no body")
-        self._far = self._dial.connect(way)
-        self._client.send(h11.Response(status_code=200, headers=[], reason="OK"))
-        relay(
-            self._workers, self._client.link, self._far, tally, self._client.talk.trailing_data[0]
-        )
+        self._far = await self._dial.connect(way)
+        await self._client.send(h11.Response(status_code=200, headers=[], reason="OK"))
+        await relay(self._client.link, self._far, tally, self._client.talk.trailing_data[0])
 
-    def _forward(self, request: h11.Request, origin: Origin, path: str) -> None:
+    async def _forward(self, request: h11.Request, origin: Origin, path: str) -> None:
         upstream = self._upstream
         if upstream is None or origin != self._origin or not upstream.renew():
-            upstream = self._open(origin)
-        headers = [(b"Host", origin.authority.encode()), *end_to_end(request)]
+            upstream = await self._open(origin)
+        headers = [(b"Host", origin.authority.encode()), *fields.forwarded(request)]
         if not origin.tls:
-            headers += _upgrade(request)
+            headers += fields.upgrade(request)
         if self._proxy_headers is not None:
             headers, path = headers + self._proxy_headers, origin.url + path
-        reply = upstream.ask(
-            h11.Request(method=request.method, target=path, headers=headers), self._client.body()
-        )
-        status, headers = reply.status_code, end_to_end(reply)
+        reply = await upstream.ask(h11.Request(method=request.method, target=path, headers=headers))
+        status, headers = reply.status_code, fields.forwarded(reply)
         if isinstance(reply, h11.Response):
-            upstream.pass_reply(
-                h11.Response(status_code=status, headers=headers, reason=reply.reason)
-            )
+            head = h11.Response(status_code=status, headers=headers, reason=reply.reason)
+            await upstream.pass_reply(reply, head)
             return
-        headers += _upgrade(reply)
-        self._client.send(
+        headers += fields.upgrade(reply)
+        await self._client.send(
             h11.InformationalResponse(status_code=status, headers=headers, reason=reply.reason)
         )
         early = self._client.talk.trailing_data[0], upstream.talk.trailing_data[0]
-        relay(self._workers, self._client.link, upstream.link, upstream.tally, *early)
+        await relay(self._client.link, upstream.link, upstream.tally, *early)
 
-    def _open(self, origin: Origin) -> Upstream:
+    async def _open(self, origin: Origin) -> Upstream:
         self._hang_up()
-        way, tally = self._egress.admit(origin.host, origin.port, "https" if origin.tls else "http")
+        scheme = "https" if origin.tls else "http"
+        way, tally = await self._egress.admit(origin.host, origin.port, scheme)
         if way.proxy and not origin.tls:
             # Many proxies tunnel only to port 443, so plain HTTP is handed over as it is.
-            self._far = self._dial.connect_to_proxy(way.proxy)
+            self._far = await self._dial.connect_to_proxy(way.proxy)
             self._proxy_headers = way.proxy.headers()
         else:
-            self._far, self._proxy_headers = self._dial.connect(way, tls=origin.tls), None
+            self._far, self._proxy_headers = await self._dial.connect(way, tls=origin.tls), None
         self._origin = origin
         self._upstream = Upstream(self._far, origin.endpoint, tally, self._client)
         return self._upstream
 
     def _hang_up(self) -> None:
         if self._far is not None:
-            self._workers.release(self._far)
+            self._far.close()
         self._far = self._upstream = None
-
-
-def _upgrade(message: h11.Request | h11.InformationalResponse) -> Headers:
-    offers = [(b"Upgrade", value) for name, value in message.headers if name == b"upgrade"]
-    return [(b"Connection", b"Upgrade"), *offers] if offers else []

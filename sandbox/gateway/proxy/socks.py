@@ -1,7 +1,7 @@
 """The SOCKS5 handshake (RFC 1928), for TCP connections only."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from sandbox.gateway.problems import Problem
 from sandbox.grant import endpoints
@@ -14,30 +14,37 @@ _IPV4, _NAME, _IPV6 = 1, 3, 4
 _CODES = {200: 0, 403: 2, 504: 4, 502: 5, 405: 7, 400: 8}
 
 
-def read_request(read: Callable[[int], bytes], write: Callable[[bytes], None]) -> tuple[str, int]:
+async def read_request(
+    read: Callable[[int], Awaitable[bytes]], write: Callable[[bytes], Awaitable[None]]
+) -> tuple[str, int]:
     """The normalised host and port that the client asks for. `read` returns exactly that many."""
-    offered = read(read(2)[1])
+    offered = await read((await read(2))[1])
     if _NO_LOGIN in offered:
-        write(bytes([VERSION, _NO_LOGIN]))
+        await write(bytes([VERSION, _NO_LOGIN]))
     elif _LOGIN in offered:
         # Some clients insist on one. The listener is the child's alone, so any will do.
-        write(bytes([VERSION, _LOGIN]))
-        read(read(2)[1])
-        read(read(1)[0])
-        write(b"\x01\x00")
+        await write(bytes([VERSION, _LOGIN]))
+        await read((await read(2))[1])
+        await read((await read(1))[0])
+        await write(b"\x01\x00")
     else:
-        write(bytes([VERSION, _NO_METHOD]))
+        await write(bytes([VERSION, _NO_METHOD]))
         raise ConnectionAbortedError("no SOCKS method in common")
-    version, command, _, kind = read(4)
+    version, command, _, kind = await read(4)
     if version != VERSION or kind not in (_IPV4, _NAME, _IPV6):
         raise Problem(400, "not a SOCKS5 request")
     if kind == _NAME:
-        host = read(read(1)[0]).decode(errors="replace").removeprefix("[").removesuffix("]")
+        host = (
+            (await read((await read(1))[0]))
+            .decode(errors="replace")
+            .removeprefix("[")
+            .removesuffix("]")
+        )
     elif kind == _IPV4:
-        host = socket.inet_ntop(socket.AF_INET, read(4))
+        host = socket.inet_ntop(socket.AF_INET, await read(4))
     else:
-        host = socket.inet_ntop(socket.AF_INET6, read(16))
-    port = int.from_bytes(read(2), "big")
+        host = socket.inet_ntop(socket.AF_INET6, await read(16))
+    port = int.from_bytes(await read(2), "big")
     if command != _CONNECT:
         raise Problem(405, "only CONNECT is supported")
     if port == 0:

@@ -1,11 +1,10 @@
 """A service's listener: judges each request, adds the credential, and cleans the reply."""
 
+import asyncio
 import re
-import socket
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from threading import Semaphore
 
 import h11
 
@@ -18,11 +17,12 @@ from sandbox.gateway.services.credentials import Mask, Secret
 from sandbox.gateway.services.model import Service
 from sandbox.gateway.services.patterns import Target, parse_target
 from sandbox.gateway.services.permits import Permits
-from sandbox.gateway.transport import dialer
-from sandbox.gateway.transport.client import Client, Headers
+from sandbox.gateway.transport import fields
+from sandbox.gateway.transport.client import Client
 from sandbox.gateway.transport.dialer import Dialer, Way
-from sandbox.gateway.transport.sockets import Workers
-from sandbox.gateway.transport.upstream import BodyFilter, Upstream, end_to_end
+from sandbox.gateway.transport.fields import FRAMING, Headers
+from sandbox.gateway.transport.links import Link
+from sandbox.gateway.transport.upstream import BodyFilter, Upstream
 from sandbox.grant.primitives import BUDGET
 
 MAX_MODEL_REQUEST = 32 * 1024 * 1024
@@ -37,7 +37,6 @@ _NOT_SENT = frozenset(
 )
 # A session cookie is as good as the credential that earned it.
 _NOT_RETURNED = frozenset(b"set-cookie authorization alt-svc".split())
-_FRAMING = (b"content-length", b"transfer-encoding")
 
 
 @dataclass(frozen=True)
@@ -51,28 +50,35 @@ class ServiceListener:
     permits: Permits
     meter: Meter
     ledger: Ledger
-    large_requests: Semaphore = field(default_factory=lambda: Semaphore(_LARGE_AT_ONCE))
+    large_requests: asyncio.Semaphore = field(
+        default_factory=lambda: asyncio.Semaphore(_LARGE_AT_ONCE)
+    )
 
 
 class ServiceConnection:
     """One connection from the child to a service's listener."""
 
-    def __init__(
-        self, link: socket.socket, listener: ServiceListener, dial: Dialer, workers: Workers
-    ) -> None:
+    def __init__(self, link: Link, listener: ServiceListener, dial: Dialer) -> None:
         self._client = Client(link, errors_in_json=listener.service.kind != "http")
-        self._listener, self._dial, self._workers = listener, dial, workers
+        self._listener, self._dial = listener, dial
         self._origin = listener.service.origin
+        self._spellings = listener.secret.spellings if listener.secret else ()
         self._upstream: Upstream | None = None
+        self._added = [(b"host", self._origin.authority.encode())]
+        # Uncompressed, so that the reply can be searched for the secret and for its usage.
+        self._added.append((b"accept-encoding", b"identity"))
+        if listener.secret:
+            self._added.append(listener.secret.header)
 
-    def serve(self) -> None:
+    async def serve(self) -> None:
         try:
-            self._client.serve(self._handle)
+            await self._client.serve(self._handle)
         finally:
             self._hang_up()
 
-    def _handle(self, request: h11.Request) -> None:
+    async def _handle(self, request: h11.Request) -> None:
         listener, method = self._listener, request.method.decode()
+        meter, abandoned = listener.meter, self._client.link.has_left
         try:
             target = parse_target(request.target.decode().removeprefix(listener.url))
         except ValueError as error:
@@ -81,35 +87,33 @@ class ServiceConnection:
         call = charge = None
         with ExitStack() as afterwards:
             if listener.service.kind == "http":
-                charge = listener.meter.reserve_request(primitive)
+                charge = await meter.reserve_request(primitive, abandoned)
             elif method == "POST" and (api := api_of(target.path)):
-                call = read_call(api, self._whole_body(afterwards), listener.service)
-                listener.meter.check(call)
+                call = read_call(api, await self._whole_body(afterwards), listener.service)
+                meter.check(call)
                 if api != "count":
-                    charge = listener.meter.reserve(call, self._client.has_left)
+                    charge = await meter.reserve(call, abandoned)
             elif method not in ("GET", "HEAD", "DELETE", "OPTIONS"):
-                listener.meter.check_opaque(f"{method} {target.path[:200]}")
-                charge = listener.meter.reserve_call()
+                meter.check_opaque(f"{method} {target.path[:200]}")
+                charge = await meter.reserve_call(abandoned)
             if not charge and primitive != BUDGET:
-                charge = listener.meter.reserve_request(primitive)
+                charge = await meter.reserve_request(primitive, abandoned)
             if charge:
-                afterwards.callback(listener.meter.settle, charge)
-            self._forward(request, target, primitive, call, charge)
+                afterwards.callback(meter.settle, charge)
+            await self._forward(request, target, primitive, call, charge)
 
-    def _whole_body(self, afterwards: ExitStack) -> bytes:
+    async def _whole_body(self, afterwards: ExitStack) -> bytes:
         body = bytearray()
-        for data in self._client.body():
+        while data := await self._client.next_data():
             if len(body) <= _LARGE_REQUEST < len(body) + len(data):
-                while not self._listener.large_requests.acquire(timeout=0.05):
-                    if self._client.has_left():
-                        raise ConnectionResetError
+                await self._listener.large_requests.acquire()
                 afterwards.callback(self._listener.large_requests.release)
             body += data
             if len(body) > MAX_MODEL_REQUEST:
                 raise Problem(413, "a request to a model is limited to 32 MiB")
         return bytes(body)
 
-    def _forward(
+    async def _forward(
         self,
         request: h11.Request,
         target: Target,
@@ -117,21 +121,20 @@ class ServiceConnection:
         call: ModelCall | None,
         charge: Charge | None,
     ) -> None:
-        headers = self._request_headers(request)
-        body: Iterable[bytes] = self._client.body()
+        headers, body = self._added + self._outward(fields.forwarded(request)), None
         if call:
-            encoded = call.encoded(charge.reply_tokens if charge else None)
-            headers = _without(headers, (*_FRAMING, b"content-type", b"content-encoding"))
+            body = call.encoded(charge.reply_tokens if charge else None)
+            headers = _without(headers, (*FRAMING, b"content-type", b"content-encoding"))
             headers += [(b"Content-Type", b"application/json")]
-            headers, body = [*headers, (b"Content-Length", b"%d" % len(encoded))], [encoded]
+            headers += [(b"Content-Length", b"%d" % len(body))]
         path = target.path + (f"?{target.query}" if target.query else "")
-        upstream = self._connected(primitive)
+        upstream = await self._connected(primitive)
         if charge:
             charge.sent = True
-        reply = upstream.ask(h11.Request(method=request.method, target=path, headers=headers), body)
+        asked = h11.Request(method=request.method, target=path, headers=headers)
+        reply = await upstream.ask(asked, body)
 
-        mask = Mask(self._listener.secret.spellings if self._listener.secret else ())
-        headers = self._reply_headers(end_to_end(reply), mask)
+        mask, headers = Mask(self._spellings), self._inward(fields.forwarded(reply))
         filters: list[BodyFilter] = [mask]
         if call and charge and charge.prices:
             streamed = b"event-stream" in dict(reply.headers).get(b"content-type", b"").lower()
@@ -139,50 +142,48 @@ class ServiceConnection:
                 streamed=streamed, hide=call.lacks_stream_usage, has_output=call.api != "embeddings"
             )
             filters.insert(0, charge.reader)
-            headers = _without(headers, _FRAMING) if streamed else headers
+            headers = _without(headers, FRAMING) if streamed else headers
         reason = mask.whole(reply.reason)
-        upstream.pass_reply(
-            h11.Response(status_code=reply.status_code, headers=headers, reason=reason), *filters
-        )
+        head = h11.Response(status_code=reply.status_code, headers=headers, reason=reason)
+        await upstream.pass_reply(reply, head, *filters)
 
-    def _request_headers(self, request: h11.Request) -> Headers:
-        added = [(b"host", self._origin.authority.encode())]
-        # Uncompressed, so that the reply can be searched for the secret and for its usage.
-        added.append((b"accept-encoding", b"identity"))
-        if self._listener.secret:
-            added.append(self._listener.secret.header)
-        return added + _without(end_to_end(request), _NOT_SENT | {name for name, _ in added})
+    def _outward(self, headers: Headers) -> Headers:
+        return _without(headers, _NOT_SENT | {name for name, _ in self._added})
 
-    def _reply_headers(self, headers: Headers, mask: Mask) -> Headers:
+    def _inward(self, headers: Headers) -> Headers:
         """Links that lead back to the service are turned to its listener."""
         own = re.escape(self._origin.url.encode()) + rb"(?=[/?>]|$)"
-        cleaned = []
+        mask, cleaned = Mask(self._spellings), []
         for name, value in _without(headers, _NOT_RETURNED):
             if name.lower() in (b"location", b"content-location", b"link"):
                 value = re.sub(own, self._listener.url.encode(), value)
             cleaned.append((mask.whole(name), mask.whole(value)))
         return cleaned
 
-    def _connected(self, primitive: str) -> Upstream:
+    async def _connected(self, primitive: str) -> Upstream:
         listener, origin = self._listener, self._origin
         listener.ledger.use(primitive, listener.name)
         tally = listener.ledger.tally(primitive, listener.name)
         if self._upstream is None or not self._upstream.renew():
             self._hang_up()
-            tally.add(connections=1)
+            tally.connections += 1
             proxy = self._dial.proxy_for(
                 "https" if origin.tls else "http", origin.host, origin.port
             )
             # The operator chose this address, so it may be a private one.
-            way = Way(origin.host, origin.port, () if proxy else dialer.resolve(origin.host), proxy)
-            link = self._dial.connect(way, tls=origin.tls)
-            self._upstream = Upstream(link, f"the service {listener.name}", tally, self._client)
+            addresses = () if proxy else await self._dial.resolve(origin.host)
+            way, what = (
+                Way(origin.host, origin.port, addresses, proxy),
+                f"the service {listener.name}",
+            )
+            link = await self._dial.connect(way, tls=origin.tls)
+            self._upstream = Upstream(link, what, tally, self._client, self._outward, self._inward)
         self._upstream.tally = tally
         return self._upstream
 
     def _hang_up(self) -> None:
         if self._upstream is not None:
-            self._workers.release(self._upstream.link)
+            self._upstream.link.close()
         self._upstream = None
 
 

@@ -1,6 +1,5 @@
 """The proxy that the launcher's own environment names, and the tunnels made through it."""
 
-import socket
 import time
 from base64 import b64encode
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import h11
 
 from sandbox.gateway.problems import Problem
-from sandbox.gateway.transport.sockets import receive_exactly
+from sandbox.gateway.transport.links import Link
 from sandbox.grant import endpoints
 
 _MAX_REPLY = 16 * 1024
@@ -29,15 +28,15 @@ class CallerProxy:
             return []
         return [(b"Proxy-Authorization", b"Basic " + b64encode(self.login.encode()))]
 
-    def tunnel(self, link: socket.socket, endpoint: str, seconds: float) -> None:
+    async def tunnel(self, link: Link, endpoint: str, seconds: float) -> None:
         """Turns a connection to the proxy into one to `endpoint`."""
         talk = h11.Connection(h11.CLIENT)
         headers = [(b"Host", endpoint.encode()), *self.headers()]
-        link.sendall(talk.send(h11.Request(method="CONNECT", target=endpoint, headers=headers)))
+        await link.send(talk.send(h11.Request(method="CONNECT", target=endpoint, headers=headers)))
         deadline, head = time.monotonic() + seconds, b""
         # Byte by byte: what follows the head belongs to the tunnel.
         while not head.endswith((b"\n\r\n", b"\n\n")) and len(head) < _MAX_REPLY:
-            head += receive_exactly(link, 1, deadline)
+            head += await link.receive_exactly(1, deadline)
         talk.receive_data(head)
         reply = None
         with suppress(h11.RemoteProtocolError):

@@ -1,0 +1,42 @@
+"""Divides a launcher's descriptors among its runs, so that none can use up what the others need."""
+
+import threading
+from typing import Self
+
+# Of what the others have left, a share may hold this much. So there is always some for the next.
+_MOST = 3 / 4
+
+
+class Share:
+    """A count of descriptors. Leaving its `with` block gives back all that it holds."""
+
+    def __init__(self, whole: "int | Share") -> None:
+        self._whole, self._held = whole, 0
+        self._lock: threading.Lock = whole._lock if isinstance(whole, Share) else threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.give_back(self._held)
+
+    def take(self, count: int) -> bool:
+        with self._lock:
+            if count > self._room():
+                return False
+            self._add(count)
+        return True
+
+    def give_back(self, count: int) -> None:
+        with self._lock:
+            self._add(-count)
+
+    def _room(self) -> float:
+        if isinstance(self._whole, Share):
+            return (self._held + self._whole._room()) * _MOST - self._held
+        return self._whole - self._held
+
+    def _add(self, count: int) -> None:
+        self._held += count
+        if isinstance(self._whole, Share):
+            self._whole._add(count)

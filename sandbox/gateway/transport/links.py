@@ -1,0 +1,170 @@
+"""Sockets that never block, on one event loop.
+
+asyncio's own streams cannot tell a peer that has left without reading from it, and cost several
+times as much for each connection. A link is registered once, and is woken by any change.
+"""
+
+import asyncio
+import select
+import socket
+import ssl
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+
+# Just under the size at which malloc maps fresh pages for every read.
+CHUNK = 120 * 1024
+# A link that always has more to read lets the others go first after this many reads.
+TURN = 16
+NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_READING = select.EPOLLIN | select.EPOLLRDHUP | select.EPOLLET
+
+
+class Links:
+    """All the sockets of one gateway. Use it only in the thread of `loop`."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.epoll = select.epoll()
+        self.by_descriptor: dict[int, Link] = {}
+        # Where the child may have left bytes that have yet to reach their server.
+        self.undelivered: set[Link] = set()
+        loop.add_reader(self.epoll.fileno(), self._dispatch)
+
+    def close(self) -> None:
+        for link in list(self.by_descriptor.values()):
+            link.close()
+        self.epoll.close()
+
+    def _dispatch(self) -> None:
+        # Looked up first: waking one may close another, whose number is then used again.
+        for link, events in [(self.by_descriptor[n], e) for n, e in self.epoll.poll(0, 64)]:
+            link.has_ended |= bool(events & select.EPOLLRDHUP)
+            link.is_broken |= bool(events & (select.EPOLLHUP | select.EPOLLERR))
+            if link.on_change:
+                link.on_change()
+
+
+class Link:
+    """Takes over `plain`. Deadlines are in `time.monotonic`, and raise TimeoutError."""
+
+    def __init__(self, links: Links, plain: socket.socket) -> None:
+        self.links, self.socket, self._descriptor = links, plain, plain.fileno()
+        self.on_change: Callable[[], None] | None = None
+        # The peer sends no more; and the connection carries nothing either way.
+        self.has_ended = self.is_broken = False
+        self._watches_writing = self._was_probed = False
+        self._reads = 0
+        try:
+            plain.setblocking(False)
+            links.epoll.register(self._descriptor, _READING)
+        except OSError:
+            plain.close()
+            raise
+        links.by_descriptor[self._descriptor] = self
+
+    def close(self) -> None:
+        if self.links.by_descriptor.get(self._descriptor) is self:
+            del self.links.by_descriptor[self._descriptor]
+            self.links.undelivered.discard(self)
+            self.on_change = None
+            with suppress(OSError):
+                self.links.epoll.unregister(self._descriptor)
+            self.socket.close()
+
+    def reset(self) -> None:
+        """Makes the coming close an error for the peer, and not the end of a whole reply."""
+        with suppress(OSError):
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+    def keep_alive(self, seconds: int) -> None:
+        """Streams have no time limit, so a peer that vanished must be noticed."""
+        with suppress(OSError):
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+
+    def has_left(self) -> bool:
+        """Whether the peer is gone. One that has only closed its sending side may be waiting."""
+        if self.has_ended and not self.is_broken and not self._was_probed:
+            self._was_probed = True
+            self.keep_alive(5)
+            # In TCP the two look alike until something is sent. An urgent byte is no part of the
+            # stream that a waiting peer reads, and a closed socket answers it with a reset.
+            with suppress(OSError):
+                if self.socket.family != socket.AF_UNIX:
+                    self.socket.send(b"\0", socket.MSG_OOB | socket.MSG_NOSIGNAL)
+        return self.is_broken
+
+    def is_quiet(self) -> bool:
+        """Whether it is open with nothing to read. If not, it is of no more use."""
+        try:
+            self.socket.recv(1)
+        except OSError as error:
+            return isinstance(error, NOT_YET)
+        return False
+
+    def watch_writing(self) -> None:
+        if not self._watches_writing:
+            self._watches_writing = True
+            self.links.epoll.modify(self._descriptor, _READING | select.EPOLLOUT)
+
+    async def receive(
+        self, size: int, deadline: float | None, asker: "Link | None" = None, flags: int = 0
+    ) -> bytes:
+        """Empty at the end. Raises Abandoned if `asker` leaves meanwhile."""
+        self._reads += 1
+        if self._reads > TURN:
+            self._reads = 0
+            await asyncio.sleep(0)
+        while True:
+            try:
+                return self.socket.recv(size, flags)
+            except NOT_YET as error:
+                if isinstance(error, ssl.SSLWantWriteError):
+                    self.watch_writing()
+            await self.changed(deadline, asker)
+
+    async def receive_exactly(self, size: int, deadline: float) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (part := await self.receive(size - len(data), deadline)):
+                raise ConnectionResetError("it closed the connection")
+            data += part
+        return data
+
+    async def send(self, data: bytes, patience: float | None = None) -> None:
+        """`patience` is how many seconds the peer may take nothing."""
+        left = memoryview(data)
+        while left:
+            try:
+                left = left[self.socket.send(left) :]
+                continue
+            except NOT_YET:
+                self.watch_writing()
+            await self.changed(None if patience is None else self.links.loop.time() + patience)
+
+    async def changed(self, deadline: float | None, asker: "Link | None" = None) -> None:
+        """Waits until it is worth trying again."""
+        if asker and asker.has_left():
+            raise Abandoned
+        loop = self.links.loop
+        in_time = loop.create_future()
+
+        def wake(result: bool = True) -> None:
+            if not in_time.done():
+                in_time.set_result(result)
+
+        timer = None if deadline is None else loop.call_at(deadline, wake, False)
+        self.on_change = (asker or self).on_change = wake
+        self._reads = 0
+        try:
+            if not await in_time:
+                raise TimeoutError
+        finally:
+            self.on_change = (asker or self).on_change = None
+            if timer:
+                timer.cancel()
+
+
+class Abandoned(Exception):
+    """Whoever asked has gone, so there is nobody to answer."""
