@@ -36,7 +36,7 @@ def command(
 ) -> None:
     """Show what HEAD holds that BASE did not.
 
-    Each is a packet, a record, or a folder of them, and they are matched by unit.
+    Each is a packet, a policy, a record, or a folder of them. They are matched by unit and role.
     Exits 1 when HEAD holds more or its declared exposure grew, and 2 on bad input.
     """
     from sandbox.review.accept import load_acceptances

@@ -14,10 +14,22 @@ from sandbox.grant import instances, spelling
 from sandbox.grant.limits import Limits
 from sandbox.grant.packet import MAX_INSTANCES, Name
 from sandbox.grant.primitives import PRIMITIVES
-from sandbox.review.changes import ACCEPTABLE, BREACH, MAX_EXPOSURE, Change, number
+from sandbox.review.changes import (
+    ACCEPTABLE,
+    BREACH,
+    MAX_EXPOSURE,
+    SETTINGS,
+    Change,
+    is_acceptable,
+    is_setting,
+    number,
+)
 
 ACCEPT_SCHEMA = "sandbox/accept/v1"
 _CASELESS_VALUES = ("exposure", "isolation", "observe", "altitude", "expires_at")
+_CHANGE_SCHEMA: dict[str, Any] = {
+    "anyOf": [{"enum": [*ACCEPTABLE]}, {"pattern": rf"^({'|'.join(SETTINGS)})(\..+)?$"}]
+}
 
 Identity = tuple[str, str, str | None]
 
@@ -26,8 +38,8 @@ def _known_change(text: str) -> str:
     name = text.strip().lower()
     if name in (BREACH, MAX_EXPOSURE):
         raise ValueError(f"{name} is not a widening, so it cannot be accepted; fix its cause")
-    if name not in ACCEPTABLE:
-        raise ValueError(f"unknown change {text!r}; {suggestion(name, ACCEPTABLE)}")
+    if not is_acceptable(name):
+        raise ValueError(f"unknown change {text!r}; {suggestion(name, (*ACCEPTABLE, *SETTINGS))}")
     return name
 
 
@@ -41,9 +53,7 @@ class Acceptance(Document):
     """One line of a diff. It matches that unit, change and value, and nothing wider."""
 
     unit: Name
-    change: Annotated[
-        str, AfterValidator(_known_change), Field(json_schema_extra={"enum": [*ACCEPTABLE]})
-    ]
+    change: Annotated[str, AfterValidator(_known_change), Field(json_schema_extra=_CHANGE_SCHEMA)]
     value: Annotated[str | float | None, BeforeValidator(_one_value)] = None
     reason: str | None = None
 
@@ -75,7 +85,7 @@ def apply_acceptances(changes: Iterable[Change], entries: list[Acceptance]) -> l
     unused = dict(listed)
     applied = []
     for change in changes:
-        identity = (change.unit, change.change, _spelling(change.change, change.value))
+        identity = (change.unit, change.change.lower(), _spelling(change.change, change.value))
         if change.effect == "wider" and identity in listed:
             unused.pop(identity, None)
             applied.append(replace(change, effect="accepted", reason=listed[identity].reason))
@@ -89,7 +99,7 @@ def accept_file(changes: Iterable[Change]) -> str:
     """The file that accepts every widening in `changes`, one on each line."""
     lines = []
     for change in changes:
-        if change.effect in ("wider", "accepted") and change.change in ACCEPTABLE:
+        if change.effect in ("wider", "accepted") and is_acceptable(change.change):
             entry = {"unit": change.unit, "change": change.change, "value": change.value}
             stated = {key: value for key, value in entry.items() if value is not None}
             lines.append("\n    " + json.dumps(stated | {"reason": change.reason or ""}))
@@ -103,6 +113,9 @@ def _spelling(change: str, value: str | float | None) -> str | None:
     if change.startswith("limits."):
         return _limit(change, value)
     text = str(value)
+    if is_setting(change):
+        text = number(value) if isinstance(value, float) else text.strip()
+        return "true" if text == instances.ALL else text
     # A record can hold a name that no packet may write, which then matches as it stands.
     with suppress(ValueError):
         if change in PRIMITIVES and text != instances.ALL:

@@ -6,6 +6,7 @@ from typing import Literal
 from sandbox.base.text import printable
 from sandbox.grant.limits import Limits
 from sandbox.grant.primitives import PRIMITIVES
+from sandbox.policy.model import Policy
 
 Effect = Literal["wider", "accepted", "warning", "narrower"]
 EFFECTS: tuple[Effect, ...] = ("wider", "accepted", "warning", "narrower")
@@ -16,9 +17,19 @@ MAX_EXPOSURE = "max-exposure"
 ACCEPTABLE = (
     *PRIMITIVES,
     *("unit", "held", "exposure", "needs", "isolation", "observe", "deny", "spawn", "altitude"),
-    *("env", "env.pass", "env.set", "models", "home", "expires_at"),
+    *("id", "env", "env.pass", "env.set", "models", "home", "expires_at"),
     *(f"limits.{name}" for name in Limits.model_fields),
 )
+# A change to a policy is named by the path to its key, which starts with one of these.
+SETTINGS = ("role", *(key for key in Policy.model_fields if key not in ("schema_", "about")))
+
+
+def is_setting(change: str) -> bool:
+    return change not in ACCEPTABLE and change.partition(".")[0] in SETTINGS
+
+
+def is_acceptable(change: str) -> bool:
+    return change in ACCEPTABLE or is_setting(change)
 
 
 @dataclass(frozen=True)

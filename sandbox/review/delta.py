@@ -1,38 +1,28 @@
 """The exposure delta: matches the units of two sides, and gathers what changed."""
 
-import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 
-from sandbox.base import documents
 from sandbox.errors import Refused
-from sandbox.grant.model import grant_of
-from sandbox.grant.packet import Packet
-from sandbox.record.envelope import is_envelope, unseal
+from sandbox.review import policy_delta
 from sandbox.review.accept import Acceptance, apply_acceptances
 from sandbox.review.changes import EFFECTS, MAX_EXPOSURE, Change, Effect
-from sandbox.review.compare import compare
-from sandbox.review.holdings import Holding, of_grant, of_record, widest
-from sandbox.review.sources import find
-from sandbox.review.trust import Trust, open_record
+from sandbox.review.compare import compare, compare_grants
+from sandbox.review.holdings import Holding, of_grant
+from sandbox.review.sides import PolicyFile, Side, read_sides
+from sandbox.review.trust import Trust
 from sandbox.review.words import count
-
-
-@dataclass
-class Side:
-    """BASE or HEAD. `unnamed` is set when it is one packet without an id."""
-
-    units: dict[str, Holding] = field(default_factory=dict)
-    skipped: list[str] = field(default_factory=list)
-    unnamed: bool = False
-    untrusted: int = 0
 
 
 @dataclass(frozen=True)
 class Delta:
+    """`sources` has the file that each unit of HEAD is in. A role is a unit, and so is a policy."""
+
     base: Mapping[str, Holding]
     head: Mapping[str, Holding]
+    sources: Mapping[str, str]
     changes: list[Change]
     skipped: list[str]
     untrusted: int
@@ -55,14 +45,15 @@ class Delta:
             f"{self.count('narrower')} narrower" if self.count("narrower") else "",
             count(self.count("warning"), "warning") if self.count("warning") else "",
         ]
-        compared = f"{count(len({*self.base, *self.head}), 'unit')} compared"
+        compared = f"{count(len({*self.base, *self.head, *self.sources}), 'unit')} compared"
         if not self.changes:
             return f"Pass: no change; {compared}"
         return f"{'Fail' if self.fails else 'Pass'}: {', '.join(filter(None, counts))}; {compared}"
 
     def notes(self) -> Iterator[str]:
         if self.skipped:
-            yield f"Passed over {count(len(self.skipped), 'file')} with no packet or record."
+            files = count(len(self.skipped), "file")
+            yield f"Passed over {files} with no packet, policy or record."
         if self.untrusted:
             yield f"Checked only the run's key of {count(self.untrusted, 'record')}."
 
@@ -76,45 +67,62 @@ def diff(
     max_exposure: int | None = None,
     allow_empty_base: bool = False,
 ) -> Delta:
-    base = _read_side(base_path, trust, may_be_empty=allow_empty_base)
-    head = _read_side(head_path, trust, may_be_empty=False)
+    base, head = read_sides(base_path, head_path, trust)
+    for side in (head,) if allow_empty_base else (base, head):
+        if not side.units and not side.policies:
+            raise Refused(
+                f"{side.path} holds no packet, policy or record, so there is nothing to compare"
+            )
+    changes = list(_taken_ids(base, head))
     if base.unnamed or head.unnamed:
         _name_alike(*((base, head) if base.unnamed else (head, base)))
-    changes = []
     for unit in {*base.units, *head.units}:
         changes += compare(base.units.get(unit), head.units.get(unit))
     if max_exposure is not None:
         changes += _over(max_exposure, head.units)
+    before, after = dict(base.units), dict(head.units)
+    sources = {unit: holding.source for unit, holding in after.items()}
+    for prefix, earlier, later in _paired(base.policies, head.policies):
+        found = policy_delta.between_files(earlier and earlier.policy, later and later.policy)
+        changes += [replace(change, unit=prefix + change.unit) for change in found]
+        for units, file in ((before, earlier), (after, later)):
+            for role in policy_delta.ceilings(file.policy) if file else ():
+                units.setdefault(prefix + role.unit, of_grant(role, file.path if file else ""))
+        if file := later or earlier:
+            sources |= {prefix + unit: file.path for unit in ("policy", *(c.unit for c in found))}
     changes = apply_acceptances(changes, accepted)
     failing = {change.unit for change in changes if change.effect == "wider"}
     changes.sort(key=lambda c: (c.unit not in failing, c.unit, EFFECTS.index(c.effect)))
-    skipped, untrusted = base.skipped + head.skipped, base.untrusted + head.untrusted
-    return Delta(base.units, head.units, changes, skipped, untrusted)
+    skipped = [found.path for found in (*base.skipped, *head.skipped)]
+    return Delta(before, after, sources, changes, skipped, base.untrusted + head.untrusted)
 
 
-def _read_side(path: str, trust: Trust, *, may_be_empty: bool) -> Side:
-    side, is_folder = Side(), os.path.isdir(path)
-    holdings: dict[str, list[Holding]] = {}
-    for found in find(path):
-        if found.kind == "record":
-            opened = open_record(found.document, found.place, trust)
-            side.untrusted += not opened.trusted
-            holding = of_record(opened.record, found.path)
-        elif found.kind == "other" and is_folder and not is_envelope(found.document):
-            side.skipped.append(found.path)
+def _taken_ids(base: Side, head: Side) -> Iterator[Change]:
+    """A unit holds what any of its packets does, so one of them could gain unseen."""
+    had, has = (Counter(each.unit for each in side.packets.values()) for side in (base, head))
+    for name, grant in head.packets.items():
+        earlier, unit = base.packets.get(name), grant.unit
+        if has[unit] > 1 and (earlier is None or earlier.unit != unit):
+            says = "this packet takes the id of another"
+        elif earlier is None or unit not in base.units:
             continue
+        elif had[unit] > 1 if earlier.unit == unit else earlier.unit not in head.units:
+            if all(change.effect != "wider" for change in compare_grants(earlier, grant)):
+                continue
+            says = "this packet holds more than it did, under the id of another"
         else:
-            body = found.document
-            if is_envelope(body):
-                body, _ = unseal(body, found.place)
-            packet = documents.validate(Packet, body, found.place)
-            side.unnamed = packet.id is None and not is_folder
-            holding = of_grant(grant_of(packet, found.name), found.path)
-        holdings.setdefault(holding.unit, []).append(holding)
-    if not holdings and not may_be_empty:
-        raise Refused(f"{path} holds no packet and no record, so there is nothing to compare")
-    side.units = {unit: widest(group) for unit, group in holdings.items()}
-    return side
+            continue
+        was = earlier.unit if earlier and earlier.unit != unit else None
+        yield Change(unit, "wider", "id", name, says, was)
+
+
+def _paired(
+    base: Mapping[str, PolicyFile], head: Mapping[str, PolicyFile]
+) -> list[tuple[str, PolicyFile | None, PolicyFile | None]]:
+    """The policies to compare. Of several, each has its file's name in front of its units."""
+    if len(base) <= 1 and len(head) <= 1 and (base or head):
+        return [("", next(iter(base.values()), None), next(iter(head.values()), None))]
+    return [(f"{name}: ", base.get(name), head.get(name)) for name in {**base, **head}]
 
 
 def _name_alike(unnamed: Side, other: Side) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from sandbox.base.text import printable
 from sandbox.review.accept import accept_file
-from sandbox.review.changes import ACCEPTABLE, EFFECTS, Change
+from sandbox.review.changes import EFFECTS, Change, is_acceptable
 from sandbox.review.delta import Delta
 from sandbox.review.holdings import Holding
 from sandbox.review.sarif import as_sarif
@@ -75,7 +75,7 @@ FORMATS: dict[str, Callable[[Delta], str]] = {
 
 
 def _can_be_accepted(delta: Delta) -> bool:
-    return any(each.effect == "wider" and each.change in ACCEPTABLE for each in delta.changes)
+    return any(each.effect == "wider" and is_acceptable(each.change) for each in delta.changes)
 
 
 def _totals(delta: Delta, unit: str) -> str:

@@ -10,7 +10,7 @@ from sandbox.grant.primitives import PRIMITIVES, SELF
 from sandbox.record.model import Record
 from sandbox.review import matrix, stored
 from sandbox.review.changes import number
-from sandbox.review.sources import find
+from sandbox.review.sources import find_records
 from sandbox.review.tree import Node, Run, forest
 from sandbox.review.trust import Opened, Trust, open_record
 from sandbox.review.words import command_line, count, ending, moment, remedy, signed_terms, size
@@ -35,9 +35,7 @@ def look_up(argument: str, trust: Trust, *, with_tree: bool) -> list[Shown]:
         raise Refused(f"no file {argument}, and no run is stored; `sandbox run` makes records")
     is_folder = os.path.isdir(argument)
     shown = [
-        Shown(open_record(found.document, found.place, trust))
-        for found in find(argument)
-        if found.kind == "record" or not is_folder
+        Shown(open_record(document, place, trust)) for place, document in find_records(argument)
     ]
     if not shown or (len(shown) > 1 and not with_tree):
         fix = "; name one, or add --tree" if shown else ""

@@ -1,16 +1,18 @@
 """What a unit holds, in one shape whether a packet asks for it or records prove it."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any, TypeVar
 
-from sandbox.base.clock import stamp
-from sandbox.grant.model import Grant, Primitives, amounts_to
+from sandbox.errors import Refused
+from sandbox.grant.excess import strength
+from sandbox.grant.limits import Limits
+from sandbox.grant.model import Grant, Site, amounts_to
 from sandbox.grant.primitives import EXECUTE, SELF
 from sandbox.grant.settle import lowest_altitude
 from sandbox.record.model import Record
 
-TIERS = ("node", "landlock", "full")
 HELPER = "helper:"
 
 Item = TypeVar("Item")
@@ -30,24 +32,12 @@ class Exposure:
 
 @dataclass(frozen=True)
 class Holding:
-    """`primitives` is None when every run was refused. `source` is a file that it came from."""
+    """`grant` is None when every run was refused. `source` is a file that it came from."""
 
     unit: str
-    primitives: Primitives | None
+    grant: Grant | None
     source: str = ""
     exposure: Exposure = Exposure()
-    altitude: str | None = None
-    altitude_declared: bool = False
-    tier: str | None = None
-    deny: frozenset[str] = frozenset()
-    passed_variables: frozenset[str] = frozenset()
-    set_variables: frozenset[str] = frozenset()
-    models: frozenset[str] | None = None
-    limits: Mapping[str, float] = field(default_factory=dict)
-    spawn: bool = False
-    homes: frozenset[str] = frozenset()
-    expires_at: str | None = None
-    node_layer_off: bool = False
     observed: frozenset[str] = frozenset()
     weaknesses: frozenset[str] = frozenset()
     breaches: frozenset[str] = frozenset()
@@ -56,29 +46,23 @@ class Holding:
     refused: int = 0
     interrupted: int = 0
 
+    @property
+    def primitives(self) -> set[str] | None:
+        if self.grant is None:
+            return None
+        # A record says itself whether its hosts amount to the world.
+        return amounts_to(self.grant.primitives) if self.packets else set(self.grant.primitives)
+
 
 def of_grant(grant: Grant, source: str = "") -> Holding:
-    held = amounts_to(grant.primitives) | {SELF}
-    unneeded = None if grant.needs is None else frozenset(held.difference(grant.needs))
-    return Holding(
-        unit=grant.unit,
-        primitives={primitive: grant.instances(primitive) for primitive in held},
-        source=source,
-        exposure=Exposure(unneeded, None, None if unneeded is None else len(unneeded)),
-        altitude=grant.altitude or lowest_altitude(grant),
-        altitude_declared=grant.altitude is not None and not grant.altitude_inferred,
-        tier=grant.isolation,
-        deny=frozenset(grant.deny),
-        passed_variables=frozenset(grant.env_pass),
-        set_variables=frozenset(grant.env_set),
-        models=None if grant.models is None else frozenset(grant.models),
-        limits=grant.limits.stated(),
-        spawn=grant.spawn,
-        homes=frozenset([grant.home] if grant.home else []),
-        expires_at=stamp(grant.expires_at) if grant.expires_at else None,
-        node_layer_off=grant.node_permission is False,
-        packets=1,
-    )
+    grant = replace(grant, primitives={SELF: (), **grant.primitives})
+    if grant.altitude is None:
+        grant = replace(grant, altitude=lowest_altitude(grant), altitude_inferred=True)
+    exposure = Exposure()
+    if grant.needs is not None:
+        unneeded = frozenset(amounts_to(grant.primitives).difference(grant.needs))
+        exposure = Exposure(unneeded, None, len(unneeded))
+    return Holding(grant.unit, grant, source, exposure, packets=1)
 
 
 def of_record(record: Record, source: str = "") -> Holding:
@@ -89,21 +73,28 @@ def of_record(record: Record, source: str = "") -> Holding:
         unneeded = frozenset(record.exposure)
         declared, measured = (unneeded, None) if terms.needs_declared else (None, unneeded)
         exposure = Exposure(declared, measured, len(unneeded))
-    return Holding(
+    # It may be the tier of a later release.
+    tier: Any = record.isolation.tier
+    grant = Grant(
         unit=record.unit,
         primitives={primitive: _granted(record, primitive) for primitive in record.held},
-        source=source,
-        exposure=exposure,
         altitude=record.altitude,
-        altitude_declared=not record.altitude_inferred,
-        tier=record.isolation.tier,
-        deny=frozenset(terms.deny),
-        passed_variables=frozenset(terms.variables),
-        models=None if terms.models is None else frozenset(terms.models),
-        limits=terms.limits,
+        altitude_inferred=record.altitude_inferred,
+        deny=tuple(terms.deny),
+        env_pass=tuple(terms.variables),
+        limits=Limits().model_copy(update=terms.limits),
+        home=terms.home,
         spawn=terms.spawn,
-        homes=frozenset([terms.home] if terms.home else []),
-        expires_at=terms.expires_at,
+        isolation=tier,
+        expires_at=_expiry(terms.expires_at, source),
+        models=None if terms.models is None else tuple(terms.models),
+        site=Site(None),
+    )
+    return Holding(
+        record.unit,
+        grant,
+        source,
+        exposure,
         observed=frozenset(record.governance.observed),
         weaknesses=frozenset(record.isolation.weaknesses),
         breaches=frozenset(breach.target for breach in record.breaches),
@@ -115,37 +106,17 @@ def of_record(record: Record, source: str = "") -> Holding:
 def widest(holdings: Sequence[Holding]) -> Holding:
     """One unit's packets and runs as one: whatever any of them held, the unit held."""
     runs, refused = sum(each.runs for each in holdings), sum(each.refused for each in holdings)
-    started = [each for each in holdings if each.primitives is not None]
+    started = [each for each in holdings if each.grant]
     if not started:
         return Holding(holdings[0].unit, None, holdings[0].source, runs=runs, refused=refused)
-    instances: dict[str, dict[str, None]] = {}
-    for each in started:
-        for primitive, named in (each.primitives or {}).items():
-            instances.setdefault(primitive, {}).update(dict.fromkeys(named))
-    models = _all_or_none([each.models for each in started])
-    expiries = _all_or_none([each.expires_at for each in started])
-    always_limited = set.intersection(*(set(each.limits) for each in started))
-    highest = max(started, key=lambda each: (each.altitude or "", each.altitude_declared))
     return Holding(
         unit=started[0].unit,
-        primitives={primitive: tuple(named) for primitive, named in instances.items()},
+        grant=_widest_grant([each.grant for each in started if each.grant]),
         source=started[-1].source,
         exposure=_widest_exposure([each.exposure for each in started]),
-        altitude=highest.altitude,
-        altitude_declared=highest.altitude_declared,
-        tier=min((each.tier for each in started), key=strength),
-        deny=frozenset.intersection(*(each.deny for each in started)),
-        passed_variables=_union(each.passed_variables for each in started),
-        set_variables=_union(each.set_variables for each in started),
-        models=None if models is None else _union(models),
-        limits={name: max(each.limits[name] for each in started) for name in always_limited},
-        spawn=any(each.spawn for each in started),
-        homes=_union(each.homes for each in started),
-        expires_at=None if expiries is None else max(expiries),
-        node_layer_off=any(each.node_layer_off for each in started),
-        observed=_union(each.observed for each in started),
-        weaknesses=_union(each.weaknesses for each in started),
-        breaches=_union(each.breaches for each in started),
+        observed=frozenset(_union(each.observed for each in started)),
+        weaknesses=frozenset(_union(each.weaknesses for each in started)),
+        breaches=frozenset(_union(each.breaches for each in started)),
         packets=sum(each.packets for each in started),
         runs=runs,
         refused=refused,
@@ -153,10 +124,34 @@ def widest(holdings: Sequence[Holding]) -> Holding:
     )
 
 
-def strength(tier: str | None) -> int:
-    """`auto` goes as low as `landlock`. A tier that is not known counts as the weakest."""
-    name = "landlock" if tier == "auto" else tier
-    return TIERS.index(name) if name in TIERS else -1
+def _widest_grant(grants: list[Grant]) -> Grant:
+    models = _all_or_none([each.models for each in grants])
+    expiries = _all_or_none([each.expires_at for each in grants])
+    limits = [each.limits.stated() for each in grants]
+    always_limited = set.intersection(*map(set, limits))
+    highest = max(grants, key=lambda each: (each.altitude or "", not each.altitude_inferred))
+    return Grant(
+        unit=highest.unit,
+        primitives={
+            primitive: _union(each.instances(primitive) for each in grants)
+            for primitive in _union(each.primitives for each in grants)
+        },
+        altitude=highest.altitude,
+        altitude_inferred=highest.altitude_inferred,
+        deny=tuple(set.intersection(*(set(each.deny) for each in grants))),
+        env_pass=_union(each.env_pass for each in grants),
+        env_set=dict.fromkeys(_union(each.env_set for each in grants), ""),
+        limits=Limits().model_copy(
+            update={name: max(each[name] for each in limits) for name in always_limited}
+        ),
+        homes=_union([each.home, *each.homes] if each.home else each.homes for each in grants),
+        spawn=any(each.spawn for each in grants),
+        node_permission=all(each.node_permission is not False for each in grants) and "auto",
+        isolation=min((each.isolation for each in grants), key=strength),
+        expires_at=None if expiries is None else max(expiries),
+        models=None if models is None else _union(models),
+        site=next((each.site for each in grants if each.site), None),
+    )
 
 
 def _granted(record: Record, primitive: str) -> tuple[str, ...]:
@@ -167,19 +162,26 @@ def _granted(record: Record, primitive: str) -> tuple[str, ...]:
     return tuple(name for name in held if primitive != EXECUTE or not name.startswith(HELPER))
 
 
+def _expiry(stamp: str | None, source: str) -> datetime | None:
+    try:
+        return datetime.fromisoformat(stamp).astimezone(UTC) if stamp else None
+    except (ValueError, OverflowError):
+        raise Refused(f"{source}: terms.expires_at: {stamp!r} is not a time") from None
+
+
 def _widest_exposure(exposures: list[Exposure]) -> Exposure:
     declared = [each.declared for each in exposures if each.declared is not None]
     measured = [each.measured for each in exposures if each.measured is not None]
     sizes = _all_or_none([each.largest for each in exposures])
     return Exposure(
-        _union(declared) if declared else None,
-        _union(measured) if measured else None,
+        frozenset(_union(declared)) if declared else None,
+        frozenset(_union(measured)) if measured else None,
         None if sizes is None else max(sizes),
     )
 
 
-def _union(groups: Iterable[frozenset[str]]) -> frozenset[str]:
-    return frozenset(item for group in groups for item in group)
+def _union(groups: Iterable[Iterable[str]]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(item for group in groups for item in group))
 
 
 def _all_or_none(values: list[Item | None]) -> list[Item] | None:

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from sandbox.grant.model import Grant
-from sandbox.grant.primitives import PRIMITIVES, SELF
+from sandbox.grant.excess import excess_of_primitives, holds
+from sandbox.grant.instances import ALL
+from sandbox.grant.model import Grant, Primitives
+from sandbox.grant.primitives import EXECUTE, PRIMITIVES, READ_HOST, SELF
 from sandbox.policy.model import Policy
 from sandbox.policy.roles import ceiling_of, role_named
 from sandbox.review.changes import EFFECTS, Change, Effect
@@ -14,8 +16,9 @@ from sandbox.review.compare import compare_grants
 Place = tuple[str, ...]
 
 _IN_GRANT = {"altitude", "grant", "deny", "limits", "models", "variables", "spawn", "isolation"}
+_IN_GRANT |= {"homes"}
 # Under these keys, more entries allow less. Under all others they allow more.
-_RESTRICTING = {"forbidden", "gates", "require_altitude"}
+_RESTRICTING = {"forbidden", "require_altitude"}
 # Leaving one of these out lifts a restriction.
 _OPEN_WHEN_ABSENT = {"projects", "uids", "issuers", "models", "parallel_runs", "budget"}
 _OPEN_WHEN_ABSENT |= {"over_pace", "key"}
@@ -24,8 +27,24 @@ _AUTONOMY = ("sense", "veto", "propose", "act")
 
 def between(base: Policy | None, head: Policy) -> list[Change]:
     """The changes, widenings first. A `base` of None is no policy, which restricts nothing."""
-    changes = [*_ceilings(base, head), *_settings(base, head)]
+    earlier = base or Policy(approvers=head.approvers, observe=head.observe)
+    changes = [*_ceilings(base, head), *_gates(earlier, head), *_settings(earlier, head)]
+    changes += _let_go(earlier, head)
     return sorted(changes, key=lambda change: EFFECTS.index(change.effect))
+
+
+def between_files(base: Policy | None, head: Policy | None) -> list[Change]:
+    """As `between`, where None is no file. `--policy` can name a new one, so all in it is new."""
+    if head is None:
+        return [Change("policy", "wider", "unit", None, "removed, with all that it restricted")]
+    if base is None:
+        nothing = Policy(roles=None if head.roles is None else {})
+        return [Change("policy", "wider", "unit", None, "new"), *between(nothing, head)]
+    return between(base, head)
+
+
+def ceilings(policy: Policy) -> list[Grant]:
+    return [_ceiling(policy, name, f"role {name}") for name in policy.roles or ()]
 
 
 def _ceilings(base: Policy | None, head: Policy) -> Iterator[Change]:
@@ -67,8 +86,49 @@ def _terms(policy: Policy, role: str) -> dict[str, Any]:
     return role_named(policy, role).model_dump(exclude=_IN_GRANT)
 
 
-def _settings(base: Policy | None, head: Policy) -> Iterator[Change]:
-    earlier = base or Policy(approvers=head.approvers, observe=head.observe)
+def _gates(base: Policy, head: Policy) -> Iterator[Change]:
+    """What a gate lists and none on the other side does. Names of gates decide nothing."""
+    directions: list[tuple[Policy, Policy, Effect, str]] = [
+        (base, head, "wider", "no longer waits for approval"),
+        (head, base, "narrower", "now waits for approval"),
+    ]
+    for ours, theirs, effect, says in directions:
+        for name, gate in ours.gates.items():
+            for primitive, named in gate.items():
+                ceiling = Grant("", _gated(theirs, primitive, named))
+                for _, item, _ in excess_of_primitives({primitive: named}, ceiling):
+                    yield Change("policy", effect, f"gates.{name}.{primitive}", item or ALL, says)
+
+
+def _gated(policy: Policy, primitive: str, like: tuple[str, ...]) -> Primitives:
+    """Of one primitive alone: a gate on the world does not stop a run that names one host."""
+    lists = [gate[primitive] for gate in policy.gates.values() if primitive in gate]
+    if primitive == EXECUTE and ALL not in like:
+        # A gate on all other programs is not met by the command itself, as one on a name is.
+        lists = [named for named in lists if ALL not in named]
+    return {primitive: tuple(each for named in lists for each in named)} if lists else {}
+
+
+def _let_go(base: Policy, head: Policy) -> Iterator[Change]:
+    """What an agent or a project root restricted just by being listed."""
+    later, roles = head.actors(), head.roles or {}
+    for name, actor in base.actors().items():
+        stays = name in later and later[name].role == actor.role
+        if actor.uids is not None and actor.role in roles and not stays:
+            says = "its uids no longer bind those who name this role"
+            yield Change(f"agent {name}", "wider", "agents.uids", actor.role, says)
+        if name not in later and actor.key in head.approvers.values():
+            says = "its key is an approver's, and is no longer known as this agent's"
+            yield Change(f"agent {name}", "wider", "agents.key", actor.key, says)
+    for name, role in (base.roles or {}).items():
+        kept = tuple(roles[name].projects or ()) if name in roles else ()
+        for root in role.projects or ():
+            if root not in kept and holds(Grant("", {READ_HOST: kept}), READ_HOST, root):
+                says = "the role's paths start at a root above it"
+                yield Change("policy", "wider", f"roles.{name}.projects", root, says)
+
+
+def _settings(earlier: Policy, head: Policy) -> Iterator[Change]:
     yield from _differences((), _outside_roles(earlier), _outside_roles(head))
     for name in (head.roles or {}).keys() & (earlier.roles or {}).keys():
         yield from _differences(("roles", name), _terms(earlier, name), _terms(head, name))
@@ -81,11 +141,7 @@ def _settings(base: Policy | None, head: Policy) -> Iterator[Change]:
 
 
 def _outside_roles(policy: Policy) -> dict[str, Any]:
-    gates = {
-        name: {primitive: list(named) or ["*"] for primitive, named in gate.items()}
-        for name, gate in policy.gates.items()
-    }
-    return policy.model_dump(exclude={"roles", "agents", "teams", "gates"}) | {"gates": gates}
+    return policy.model_dump(exclude={"roles", "agents", "teams", "gates"})
 
 
 def _differences(place: Place, before: Any, after: Any) -> Iterator[Change]:
@@ -99,6 +155,9 @@ def _differences(place: Place, before: Any, after: Any) -> Iterator[Change]:
     elif isinstance(before, dict) or isinstance(after, dict):
         if place[:1] == ("services",) and is_named_by_user and None in (before, after):
             yield _grown(place, (before or after)["url"], before is None)
+            # Accepting a new service must not accept whatever it is later made to carry.
+            for part in ("credential", "permits") if after else ():
+                yield from _differences((*place, part), None, after[part])
             return
         for name in {**(before or {}), **(after or {})}:
             yield from _differences(
@@ -108,7 +167,7 @@ def _differences(place: Place, before: Any, after: Any) -> Iterator[Change]:
         yield from (_grown(place, i, True) for i in after or () if i not in (before or ()))
         yield from (_grown(place, i, False) for i in before or () if i not in (after or ()))
     elif None in (before, after) and place[0] in ("approvers", "issuers"):
-        yield _grown(place, None, before is None)
+        yield _grown(place, before or after, before is None)
     else:
         yield _change(place, _direction(place, before, after), _shown(after), "changed", before)
 
@@ -123,8 +182,8 @@ def _direction(place: Place, before: Any, after: Any) -> Effect:
     if place[-1] == "autonomy" and before in _AUTONOMY:
         before, after = _AUTONOMY.index(before), _AUTONOMY.index(after)
     if isinstance(before, int | float) and isinstance(after, int | float):
-        # A lower price lets the same budget buy more.
-        restricts = place[0] in _RESTRICTING or "prices" in place[2:]
+        # A lower price, or a smaller reserve, lets the same budget buy more.
+        restricts = place[0] in _RESTRICTING or bool({"prices", "context_tokens"} & {*place[2:]})
         return "wider" if (after > before) != restricts else "narrower"
     # Another address, credential or key: something new is trusted.
     return "wider"

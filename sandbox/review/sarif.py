@@ -12,7 +12,7 @@ from urllib.parse import quote
 from sandbox.base import documents
 from sandbox.base.text import printable
 from sandbox.grant.primitives import PRIMITIVES
-from sandbox.review.changes import BREACH, MAX_EXPOSURE, Change
+from sandbox.review.changes import BREACH, MAX_EXPOSURE, Change, is_setting
 from sandbox.review.delta import Delta
 
 _SCHEMA = (
@@ -24,12 +24,16 @@ _RULES = {
     "irreversible-grant": ("A unit gains access whose use cannot be undone", _ACCEPT),
     "wider-grant": ("A unit gains a primitive or an instance", _ACCEPT),
     "looser-terms": ("A unit's denies, variables, limits or isolation changed", _ACCEPT),
+    "looser-policy": (
+        "A policy lets its callers get more",
+        "Undo it, or list it in the accept file.",
+    ),
     "exposure": ("A unit holds what it does not need", "Drop the primitive, or declare the need."),
     "unit": ("A unit is new, or what it holds is unclear", _ACCEPT),
     "breach": ("A guarded path appeared during a run", "Find out what wrote it, and remove it."),
 }
 _RULE_OF = {"exposure": "exposure", "needs": "exposure", MAX_EXPOSURE: "exposure"}
-_RULE_OF |= {"unit": "unit", "held": "unit", BREACH: "breach"}
+_RULE_OF |= {"unit": "unit", "id": "unit", "held": "unit", BREACH: "breach"}
 # Braces are placeholders in a message, and brackets make links.
 _AS_PLAIN_TEXT = str.maketrans({"{": "{{", "}": "}}", "[": "\\[", "]": "\\]", "\\": "\\\\"})
 
@@ -45,9 +49,9 @@ def as_sarif(delta: Delta) -> str:
         for name, (title, advice) in _RULES.items()
     ]
     results = [
-        _result(change, delta.head[change.unit].source)
+        _result(change, delta.sources[change.unit])
         for change in delta.changes
-        if change.effect in _LEVELS and change.unit in delta.head
+        if change.effect in _LEVELS and change.unit in delta.sources
     ]
     driver = {"name": "sandbox", "version": version("packet-sandbox"), "rules": rules}
     run = {"tool": {"driver": driver}, "results": results}
@@ -76,6 +80,8 @@ def _result(change: Change, source: str) -> dict[str, Any]:
 def _rule(change: Change) -> str:
     if change.change in PRIMITIVES:
         return "irreversible-grant" if change.irreversible else "wider-grant"
+    if is_setting(change.change):
+        return "looser-policy"
     return _RULE_OF.get(change.change, "looser-terms")
 
 
@@ -94,7 +100,16 @@ def _line_of(change: Change, source: str) -> int:
     key = (
         change.value if is_exposure else change.change.removeprefix("limits.").removeprefix("env.")
     )
-    start = max(text.find('"grant"'), 0) if key in PRIMITIVES else 0
+    start = 0
+    if role := change.unit.partition("role ")[2]:
+        start = max(text.find(json.dumps(role), max(text.find('"roles"'), 0)), 0)
+    if is_setting(change.change):
+        # Each key on the way to it, as far as the file spells them.
+        for part in change.change.split("."):
+            if (at := text.find(json.dumps(part), start)) >= 0:
+                start, key = at, part
+    elif key in PRIMITIVES:
+        start = max(text.find('"grant"', start), start)
     at_key = text.find(json.dumps(key), start)
     if at_key < 0:
         return 1

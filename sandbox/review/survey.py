@@ -1,6 +1,5 @@
 """Gathers from many records what the report draws, keeping little of each."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from sandbox.errors import Refused
 from sandbox.record.envelope import fingerprint
 from sandbox.record.model import Denial, Record
 from sandbox.review import stored
-from sandbox.review.sources import find
+from sandbox.review.sources import find_records
 from sandbox.review.tree import Run
 from sandbox.review.trust import Opened, Trust, open_record
 
@@ -88,10 +87,7 @@ def _records(argument: str | None) -> Iterator[tuple[Any, str, bool]]:
         with stored.open_store() as store:
             yield from stored.subtree(store, store.run(argument).key)
     else:
-        is_folder = os.path.isdir(argument)
-        for found in find(argument):
-            if found.kind == "record" or not is_folder:
-                yield found.document, found.place, False
+        yield from ((document, place, False) for place, document in find_records(argument))
 
 
 def _recency(record: Record) -> tuple[bool, str]:

@@ -90,10 +90,13 @@ class Verifier:
 
     def _path(self, path: str, *, is_only: bool) -> None:
         is_folder, first = os.path.isdir(path), len(self._verdicts)
-        for found in find(path):
-            if found.kind == "record":
-                self._record(found.document, found.place)
-            elif is_envelope(found.document) or not is_folder:
+        for found in find(path, strays=True):
+            if records := found.records():
+                for place, document in records:
+                    self._record(document, place)
+            elif found.damage:
+                self._verdicts.append(Verdict(found.place, problems=[found.damage]))
+            elif not is_folder or (_was_signed(found.document) and not found.is_stray):
                 self._signed(found)
         if len(self._verdicts) == first:
             raise Refused(f"{path} holds nothing that is signed, so there is nothing to verify")
@@ -156,6 +159,14 @@ class Verifier:
 def summary(verdicts: Sequence[Verdict]) -> str:
     failed = sum(bool(verdict.problems) for verdict in verdicts)
     return f"{failed:,} of {len(verdicts):,} failed" if failed else f"{len(verdicts):,} verified"
+
+
+def _was_signed(document: Any) -> bool:
+    """Also true of a packet's envelope that is left with only its body."""
+    is_body = isinstance(document, dict) and list(document) == ["body"]
+    return is_envelope(document) or (
+        is_body and isinstance(body := document["body"], dict) and "grant" in body
+    )
 
 
 def _changed_outputs(opened: Opened, project: str) -> Iterator[str]:

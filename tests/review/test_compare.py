@@ -33,6 +33,7 @@ WIDENINGS = [
     (granting(READ, "work"), granting(READ, "work", "workshop"), (READ, "workshop")),
     (granting(READ, "work"), granting(READ, "work", "work/../src"), (READ, "src")),
     (granting(READ, "src/*.py"), granting(READ, "src"), (READ, "src")),
+    (granting(READ, "src/a.py"), granting(READ, "src/*.py"), (READ, "src/*.py")),
     (granting(HOST, "~/a"), granting(HOST, "/"), (HOST, "/")),
     (granting(RUN, "git"), granting(RUN), (RUN, "*")),
     (granting(RUN, "./bin/a"), granting(RUN, "./bin"), (RUN, "./bin")),
@@ -46,7 +47,9 @@ WIDENINGS = [
     ({}, {"spawn": True}, ("spawn", None)),
     ({"altitude": "A3"}, {"altitude": "A4"}, ("altitude", "A4")),
     ({}, {"env": {"pass": ["CI"]}}, ("env.pass", "CI")),
-    ({}, {"env": {"set": {"MODE": "a"}}}, ("env.set", "MODE")),
+    ({"env": {"pass": ["LC_[AB]*"]}}, {"env": {"pass": ["LC_*"]}}, ("env.pass", "LC_*")),
+    ({"altitude": "A0"}, {"altitude": "A2"}, ("altitude", "A2")),
+    ({"isolation": "landlock"}, {}, ("isolation", "auto")),
     ({"env": {"pass": ["A_?"]}}, {"env": {"pass": ["A_*"]}}, ("env.pass", "A_*")),
     ({"models": ["small"]}, {"models": ["small", "large"]}, ("models", "large")),
     ({"models": ["small"]}, {}, ("models", "*")),
@@ -74,7 +77,6 @@ def test_a_widening_is_found_and_its_reverse_is_none(narrow, wide, widening):
         ({"grant": [READ]}, granting(READ, ".")),
         (granting(READ, "./work/", "a"), granting(READ, "a", "work/**", "work/sub")),
         ({"limits": {"memory": "1KiB"}}, {"limits": {"memory": 1024}}),
-        ({"isolation": "landlock"}, {}),
         ({"env": {"set": {"MODE": "a"}}}, {"env": {"set": {"MODE": "b"}}}),
         ({"env": {"pass": ["A_*"]}}, {"env": {"pass": ["A_*", "A_B"]}}),
         ({"mandate": "one", "prompt": 1}, {"mandate": "another", "prompt": 2}),
@@ -87,6 +89,14 @@ def test_another_spelling_of_the_same_grant_is_no_change(one, other):
 def test_a_variable_that_now_comes_from_the_caller_is_wider():
     fixed, passed = {"env": {"set": {"TOKEN": "none"}}}, {"env": {"pass": ["TOKEN"]}}
     assert changes(fixed, passed, "wider") == [("env.pass", "TOKEN")]
+
+
+def test_a_variable_that_is_newly_set_is_a_warning():
+    assert changes({}, {"env": {"set": {"MODE": "a"}}}, "warning") == [("env.set", "MODE")]
+
+
+def test_any_program_does_not_cover_a_folder_that_it_could_not_read():
+    assert changes(granting(RUN), granting(RUN, "/srv/private"), "wider") == [(RUN, "/srv/private")]
 
 
 def test_a_very_wide_endpoint_gains_the_world():
@@ -122,7 +132,7 @@ def test_ten_thousand_instances_are_compared():
     assert changes(base, head, "wider") == [(READ, "dir10000/sub")]
 
 
-PARTS = st.lists(st.sampled_from(["a", "ab", "b", "*", "a b"]), max_size=3).map("/".join)
+PARTS = st.lists(st.sampled_from(["a", "ab", "b", "a b"]), max_size=3).map("/".join)
 PATHS = st.lists(st.tuples(st.sampled_from(["/", "~/"]), PARTS).map("".join), min_size=1)
 
 

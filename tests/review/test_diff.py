@@ -97,6 +97,57 @@ def test_a_broken_packet_in_a_folder_is_an_error(world, sandbox, content, cause)
     assert cause in done.stderr
 
 
+WIDE = {"id": "deploy", "grant": {READ: ["."]}}
+
+
+@pytest.mark.parametrize(
+    ("base", "head"),
+    [
+        ({"a": WIDE, "b": PLAN}, {"a": WIDE, "b": WIDE}),
+        ({"a": WIDE, "b": PLAN}, {"b": WIDE}),
+        ({"a": WIDE}, {"a": WIDE, "b": WIDE}),
+        ({"a": WIDE, "b": PLAN | {"id": "deploy"}}, {"a": WIDE, "b": WIDE}),
+        ({"a": {"grant": [READ]}}, {"a": {"grant": [READ]}, "b": WIDE | {"id": "a.json"}}),
+    ],
+)
+def test_a_packet_that_takes_anothers_id_fails_until_it_is_accepted(world, sandbox, base, head):
+    for side, packets in (("base", base), ("head", head)):
+        for name, packet in packets.items():
+            world.write(f"{side}/{name}.json", packet)
+    done = sandbox("diff", "base", "head", "--format", "accept")
+    listed = [(each["change"], each["value"]) for each in json.loads(done.stdout)["accept"]]
+    assert (done.exit_code, listed) == (1, [("id", "b.json")])
+    world.write("accept.json", done.stdout)
+    assert sandbox("diff", "base", "head", "--accept", "accept.json").exit_code == 0
+    assert sandbox("diff", "head", "head").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding", "payload"),
+    [
+        ("._b.json", "utf-8", {}),
+        ("b", "utf-8-sig", {}),
+        ("b.txt", "utf-16", {}),
+        ("node_modules/a/b.json", "utf-8", {}),
+        (".git/b.json", "utf-8", {}),
+        ("b.json", "utf-8", {"outcome": 1, "held": 2, "roles": {}}),
+    ],
+)
+def test_no_file_that_run_takes_is_passed_over(world, diff, name, encoding, payload):
+    path = world.write(f"head/{name}")
+    path.write_text(" " * 5000 + json.dumps({"id": "new", "grant": {}} | payload), encoding)
+    assert world.run(path, "true").returncode == 0
+    assert diff([PLAN], [PLAN]) == (1, [("wider", "unit", None)])
+
+
+def test_other_files_that_run_would_refuse_are_no_error(world, diff):
+    world.write("head/._0.json", "\0\5\x16\7 Mac OS X")
+    world.write("head/notes.txt", '{"grant": "of land"}')
+    world.write("head/page.j2", "{% block %}")
+    os.mkfifo(world.project / "head/pipe")
+    assert diff([PLAN], [PLAN]) == (0, [])
+
+
 def test_a_packet_behind_a_link_is_seen_and_a_loop_of_links_ends(world, diff):
     world.write("elsewhere/hidden.json", {"id": "hidden", "grant": {}})
     (world.project / "head").mkdir()
@@ -196,7 +247,12 @@ def test_a_record_can_be_held_to_its_packet(diff, launcher):
 def test_a_record_that_does_not_verify_is_an_error(world, sandbox, launcher):
     good = record(launcher)
     world.write("base/a.json", good)
-    for bad in (changed(good, held=[SELF]), good["body"], record(Key("a stranger"))):
+    for bad in (
+        changed(good, held=[SELF]),
+        good["body"],
+        {"body": good["body"]},
+        record(Key("a stranger")),
+    ):
         world.write("head/a.json", good)
         world.write("head/b.json", bad)
         done = sandbox("diff", "base", "head")

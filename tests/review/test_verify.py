@@ -218,3 +218,36 @@ def test_verify_diff_and_report_import_nothing_of_linux_and_make_no_state(world)
     assert done.returncode == 0, done.stderr
     assert (world.project / "page.html").exists()
     assert not world.state.exists()
+
+
+def without(document, *keys):
+    return {key: value for key, value in document.items() if key not in keys}
+
+
+@pytest.mark.parametrize(
+    ("name", "disguise"),
+    [
+        ("b.json", lambda bad: without(bad, "sig", "by")),
+        ("b.json", lambda bad: {"body": without(bad["body"], "schema", "held")}),
+        ("b.json", lambda bad: {"Body": bad["body"]}),
+        ("b.json", lambda bad: {"body": bad["body"], "by": bad["by"], "grant": {}}),
+        ("b.json", lambda bad: [bad]),
+        ("._b.json", lambda bad: bad),
+        ("node_modules/b.json", lambda bad: bad),
+        ("b.ndjson", lambda bad: f"{{}}\n{json.dumps(bad)}\n"),
+        ("b.bak", lambda bad: json.dumps(bad)[:-9]),
+    ],
+)
+def test_a_folder_fails_for_whatever_looks_like_a_record(world, sandbox, launcher, name, disguise):
+    world.write("records/a.json", record(launcher))
+    world.write("records/schema.json", sandbox("schema", "record").stdout)
+    world.write("records/notes.txt", "{ not JSON")
+    assert sandbox("verify", "records").exit_code == 0
+    world.write(f"records/{name}", disguise(changed(record(launcher), unit="other")))
+    done = sandbox("verify", "records")
+    assert (done.exit_code, f"FAILED  records/{name}" in done.stdout) == (1, True)
+
+
+def test_a_list_of_records_verifies(world, sandbox, launcher):
+    world.write("tree.json", [record(launcher), record(launcher)])
+    assert sandbox("verify", "tree.json").stdout.splitlines()[-1] == "2 verified"
