@@ -3,7 +3,10 @@
 The model knows no rule: each word that a packet can use is listed with the things that it reaches.
 """
 
-from hypothesis import example, given, settings
+from itertools import product
+
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox.errors import Refused
@@ -54,6 +57,7 @@ SCALES = {
     "spawn": [False, True],
     "altitude": ["A3", "A4"],
 }
+HOMES = [None, "own", "other"]
 # Under a ceiling a packet takes these from it unasked, so none is ever a reason to refuse.
 INHERITED = ("isolation", "deny")
 
@@ -70,7 +74,7 @@ KEYS = {
     **{key: st.sampled_from(scale) for key, scale in SCALES.items()},
     "pass": words_of(VARIABLES),
     "set": st.sampled_from([{}, {"MODE": "a"}]),
-    "home": st.sampled_from([None, "own", "other"]),
+    "home": st.sampled_from(HOMES),
 }
 LEAST = {key: [] for key in (*PRIMITIVES, "pass")} | {"set": {}, "home": None}
 LEAST |= {key: scale[0] for key, scale in SCALES.items()}
@@ -127,13 +131,21 @@ def is_accepted(base, head):
     return True
 
 
-@settings(max_examples=600)
-@given(pairs())
-@example((LEAST | {RUN: True}, LEAST | {RUN: ["/srv/private"]}))
-@example((LEAST | {"pass": ["LC_*"]}, LEAST | {"pass": ["LC_[AB]*"]}))
-@example((LEAST | {"home": "own"}, LEAST | {"home": "other"}))
-def test_diff_and_narrowing_agree_with_the_model(pair):
-    base, head = pair
+def check(base, head):
     assert is_wider(base, head) == (not reach(head) <= reach(base))
     filled = under(base, head)
     assert is_accepted(base, head) == (not is_wider(base, filled)) == (reach(filled) <= reach(base))
+
+
+@settings(max_examples=400)
+@given(pairs())
+def test_diff_and_narrowing_agree_with_the_model(pair):
+    check(*pair)
+
+
+@pytest.mark.parametrize("key", [*PRIMITIVES, *SCALES, "pass", "home"])
+def test_they_agree_on_every_two_words_for_one_key(key):
+    words = {**PRIMITIVES, "pass": VARIABLES}.get(key, ())
+    values = SCALES.get(key) or [word if word is True else [word] for word in words] or HOMES
+    for one, other in product(values, repeat=2):
+        check(LEAST | {key: one}, LEAST | {key: other})
