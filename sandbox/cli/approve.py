@@ -5,9 +5,9 @@ from dataclasses import asdict
 
 import click
 
-from sandbox.governance import display
+from sandbox.governance import approvals, display
 from sandbox.governance.operator import operator_store
-from sandbox.policy import approvals
+from sandbox.policy.requests import APPROVED, REFUSED
 from sandbox.policy.signers import OPERATOR, signing_key
 
 
@@ -47,7 +47,7 @@ def command(
         if show:
             return
         signer = signing_key(store.state, key)
-        answer = approvals.REFUSED if refuse else approvals.APPROVED
+        answer = REFUSED if refuse else APPROVED
         name = approvals.signer_of(store, request, signer, answer)
         if not yes:
             question = f"{'Refuse' if refuse else 'Approve'} this as {name}?"

@@ -9,10 +9,10 @@ from typing import Any
 import click
 
 from sandbox.cli.main import FINDING
-from sandbox.governance import advice, display, evaluation, starter, status, versions
+from sandbox.governance import advice, display, evaluation, overrides, starter, status, versions
 from sandbox.governance.operator import operator_state, operator_store
 from sandbox.integrations import abp
-from sandbox.policy import breakers, overrides, source
+from sandbox.policy import breakers, source
 from sandbox.policy.observing import KINDS
 from sandbox.policy.signers import OPERATOR, signing_key
 from sandbox.policy.source import SHORT

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sandbox.base.text import printable
+from sandbox.governance.approvals import Request
 from sandbox.governance.evaluation import Evaluation
 from sandbox.grant.instances import ALL
 from sandbox.grant.primitives import PRIMITIVES
-from sandbox.policy.approvals import Request
 from sandbox.policy.source import SHORT
 from sandbox.policy.spending import Month
 
@@ -41,8 +41,14 @@ def request(asking: Request) -> Iterator[str]:
         ("project", asked["project"]),
         ("folder", asked["cwd"]),
         ("command", shlex.join(asked["command"])),
+        ("program", asked.get("program")),
+        ("PATH", ":".join(asked.get("path", ()))),
+        ("tier", asked.get("tier")),
+        ("flags", " ".join(asked.get("flags", ()))),
         ("sets", shlex.join(asked["env_set"])),
-        ("passes", shlex.join(asked["env_pass"])),
+        ("passes", shlex.join(asked.get("variables", asked["env_pass"]))),
+        ("denies", shlex.join(asked.get("deny", ()))),
+        ("expires", asked.get("expires_at")),
         ("limits", limits or "none"),
         ("models", ", ".join(asked["models"] or ())),
         ("kept home", asked["home"]),

@@ -8,10 +8,10 @@ from typing import Any
 
 from sandbox.errors import Refused
 from sandbox.grant.limits import Limits
-from sandbox.grant.model import Grant
+from sandbox.grant.model import Grant, Site
 from sandbox.grant.primitives import PRIMITIVES, SELF
-from sandbox.policy.asks import ASK
-from sandbox.policy.decision import Ask
+from sandbox.policy.ask import Ask
+from sandbox.policy.history import ASK
 from sandbox.policy.model import Policy
 from sandbox.policy.roles import role_of
 from sandbox.policy.rules import rule_on
@@ -55,7 +55,7 @@ def _judge(policy: Policy, ask: Ask, record: dict[str, Any]) -> tuple[str, str |
 
 def _ask(record: dict[str, Any], kept: dict[str, Any]) -> Ask:
     # It needs Linux, and the other commands of an operator do not.
-    from sandbox.plan.resolve import Resolver
+    from sandbox.plan.resolve import role_resolver
 
     stored = kept["grant"]
     grant = Grant(
@@ -67,6 +67,7 @@ def _ask(record: dict[str, Any], kept: dict[str, Any]) -> Ask:
         limits=Limits.model_construct(**stored["limits"]),
         home=stored["home"],
         spawn=stored["spawn"],
+        site=Site(kept["project"]),
         models=None if stored["models"] is None else tuple(stored["models"]),
     )
     return Ask(
@@ -80,7 +81,7 @@ def _ask(record: dict[str, Any], kept: dict[str, Any]) -> Ask:
         policy_file=None,
         observe=False,
         uid=kept["uid"],
-        resolve=Resolver(kept["project"], os.path.realpath(os.path.expanduser("~"))).resolve,
+        resolve=role_resolver(os.path.realpath(os.path.expanduser("~")), os.get_exec_path()),
         dry=True,
     )
 
@@ -97,5 +98,9 @@ def _from_record(record: dict[str, Any]) -> dict[str, Any]:
     # An observed run held more than its altitude, which is no reason to refuse its packet.
     grant |= {"altitude": "A4", "altitude_inferred": record["altitude_inferred"]}
     grant |= {"primitives": primitives, "env_pass": []}
-    asker = {"project": os.getcwd(), "uid": 0, "program": "".join(record["command"][:1])}
+    asker = {
+        "project": record.get("project") or os.getcwd(),
+        "uid": 0,
+        "program": "".join(record["command"][:1]),
+    }
     return {"grant": grant, **asker}

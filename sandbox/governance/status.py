@@ -3,7 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
-from sandbox.policy import approvals, breakers, overrides, source, spending, switch
+from sandbox.governance import approvals, overrides
+from sandbox.policy import breakers, source, spending, switch
 from sandbox.record.store import Store
 
 

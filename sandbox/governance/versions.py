@@ -4,7 +4,7 @@ from typing import Any
 
 from sandbox.errors import Refused
 from sandbox.policy import signers
-from sandbox.policy.decision import ACTIVATION
+from sandbox.policy.activation import ACTIVATION
 from sandbox.policy.source import SHORT, VERSION, Source, active, from_store, keep
 from sandbox.record.envelope import Envelope, Key
 from sandbox.record.store import Entry, Store

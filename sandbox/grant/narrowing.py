@@ -29,8 +29,6 @@ _REFUSALS = {
 def narrow(grant: Grant, ceiling: Grant, holder: str) -> Grant:
     """`grant`, settled, holding nothing that the settled `ceiling` does not."""
     _refuse_denied(grant, ceiling, holder)
-    # Whoever holds the ceiling has the variables that it sets, and may pass them on.
-    ceiling = replace(ceiling, env_pass=(*ceiling.env_pass, *ceiling.env_set))
     filled = inherit(grant, ceiling)
     refuse_excess(filled, ceiling, holder)
     settled = settle(filled)
@@ -70,6 +68,8 @@ def inherit(grant: Grant, ceiling: Grant) -> Grant:
 
 
 def refuse_excess(grant: Grant, ceiling: Grant, holder: str) -> None:
+    # Whoever holds the ceiling has the variables that it sets, and may pass them on.
+    ceiling = replace(ceiling, env_pass=(*ceiling.env_pass, *ceiling.env_set))
     for first in excess(grant, ceiling):
         if words := _REFUSALS.get(_term(first.key)):
             raise Refused(f"{first.key}: {words.format(holder=holder, **first._asdict())}")

@@ -38,6 +38,8 @@ ENDPOINT = "send.endpoint.allowed"
 WORLD = "send.endpoint.world"
 SELF_GRANT = "grant.credential.self"
 BUDGET = "write.budget.tenant"
+# What does in the project what each of these does on the host.
+IN_PROJECT = {READ_HOST: READ_PROJECT, WRITE_HOST: WRITE_PROJECT, DELETE_HOST: WRITE_PROJECT}
 
 
 def primitive_named(text: str) -> str:

@@ -2,6 +2,8 @@
 
 import posixpath
 
+from sandbox.base import paths
+
 MAX_LENGTH = 4096
 
 
@@ -39,3 +41,9 @@ def normal_path(text: str) -> str:
     if path == "**":
         return "."
     return f"./{path}" if path == "*" or (path[0] == "~" and not is_home) else path
+
+
+def project_path(path: str, project: str) -> str:
+    """An absolute `path` in `project`, spelled so that it is not taken for `true` or a home."""
+    relative = paths.relative(path, project)
+    return f"./{relative}" if relative == "*" or relative[0] in "~$" else relative

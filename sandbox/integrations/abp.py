@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sandbox.base import documents
-from sandbox.base.globs import is_glob, may_overlap
+from sandbox.base.globs import is_glob, matches_path, may_overlap
 from sandbox.errors import Refused
 from sandbox.grant import instances, spelling
 from sandbox.grant.primitives import ENDPOINT, EXECUTE, READ_PROJECT, WRITE_HOST, WRITE_PROJECT
@@ -13,7 +13,6 @@ from sandbox.integrations import abp_file
 from sandbox.integrations.abp_file import Entry, Section
 from sandbox.policy import source
 from sandbox.policy.model import POLICY_SCHEMA
-from sandbox.policy.roles import matches
 
 _PLACEHOLDER = r"\{[^{}]*\}"
 _ALWAYS = (
@@ -141,7 +140,7 @@ class _RoleMaker:
         for guarded in self._restricted(entry):
             alike = [path for path in self.writes if (path[0] in "/~") == (guarded[0] in "/~")]
             for path in (each for each in alike if may_overlap(guarded, each)):
-                if matches(guarded, path):
+                if matches_path(guarded, path):
                     del self.writes[path]
                     continue
                 self.deny.append(guarded)

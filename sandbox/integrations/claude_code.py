@@ -12,7 +12,9 @@ from sandbox.base import documents
 from sandbox.errors import Refused
 from sandbox.grant.model import Grant
 from sandbox.policy import switch
-from sandbox.policy.decision import Ask, Decision, decide
+from sandbox.policy.ask import Ask
+from sandbox.policy.deciding import decide
+from sandbox.policy.decision import Decision
 from sandbox.policy.observing import KINDS
 from sandbox.record.packets import OpenedPacket, open_packet
 from sandbox.record.state import state_folder
@@ -96,7 +98,9 @@ def _restate(settings: Settings) -> str:
     packet = _open(settings)
     try:
         decision = _decide(packet, settings)
-        lines = _describe(decision.grant, decision.reasons)
+        gates = decision.oversight.gates if decision.oversight else []
+        waits = (f"would wait for approval: {gate}" for gate in gates)
+        lines = _describe(decision.grant, (*decision.reasons, *waits))
     except Refused as refusal:
         lines = _describe(packet.grant, (f"commands are refused at present: {refusal}",))
     whole = text(lines)
@@ -127,11 +131,11 @@ def _open(settings: Settings) -> OpenedPacket:
 
 
 def _decide(packet: OpenedPacket, settings: Settings) -> Decision:
-    from sandbox.plan.resolve import Resolver
+    from sandbox.plan.resolve import Resolver, role_resolver
 
-    resolve = Resolver(settings.root, os.path.realpath(os.path.expanduser("~"))).resolve
+    home = os.path.realpath(os.path.expanduser("~"))
     ask = Ask(
-        grant=resolve(packet.grant),
+        grant=Resolver(settings.root, home).resolve(packet.grant),
         packet_digest=packet.digest,
         issuer=packet.issuer,
         command=_SHELL,
@@ -141,7 +145,7 @@ def _decide(packet: OpenedPacket, settings: Settings) -> Decision:
         policy_file=settings.located(settings.policy) if settings.policy else None,
         observe=settings.observe,
         uid=os.getuid(),
-        resolve=resolve,
+        resolve=role_resolver(home, os.get_exec_path()),
         dry=True,
     )
     with _existing_store() as store:

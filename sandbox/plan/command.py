@@ -82,7 +82,7 @@ def with_runtime(
         runtime.add_command(program)
         entry = _entry(call, program, runtime, resolver)
     if entry:
-        runtime.add_readable(entry)
+        runtime.add_entry(entry, program if runtime.interpreters else entry)
     for instance in grant.instances(EXECUTE_HOST):
         if not runtime.add_granted(instance, readable if instance == ALL else ()):
             resolver.warnings.append(f"{EXECUTE_HOST}: {instance} is not on PATH")

@@ -1,6 +1,7 @@
 """Finds programs as a shell would, and reads what starts them. Nothing is run."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 
 from sandbox.base import paths
@@ -21,6 +22,11 @@ def search_path(environ: Mapping[str, str], cwd: str, sees: disk.Sees) -> list[s
         else:
             folders.append(folder)
     return list(dict.fromkeys(folders))
+
+
+def trusted_path(environ: Mapping[str, str], cwd: str) -> tuple[str, ...]:
+    """Where the programs are that a ceiling lends to any run: on PATH, or the launcher's own."""
+    return (*search_path(environ, cwd, disk.sees_all), paths.parent(sys.executable))
 
 
 def _pyenv_versions(root: str, environ: Mapping[str, str], cwd: str, sees: disk.Sees) -> list[str]:

@@ -1,30 +1,33 @@
 """Turns a grant's paths into the places that they mean on this host, at this moment."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from sandbox.base import paths
 from sandbox.base.globs import is_glob
 from sandbox.errors import Refused
-from sandbox.grant.instances import ALL, VARIABLE
+from sandbox.grant.coverage import is_path
+from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant, Site
 from sandbox.grant.packet import MAX_INSTANCES
 from sandbox.grant.primitives import (
     DELETE_HOST,
+    ENDPOINT,
+    EXECUTE,
+    IN_PROJECT,
     PRIMITIVES,
-    READ_HOST,
     READ_PROJECT,
     REPOSITORY,
     SCHEDULE,
     WRITE_HOST,
     WRITE_PROJECT,
 )
+from sandbox.grant.spelling import project_path
 from sandbox.plan import disk
 
 UNIX = "unix:"
 CHANGING = (WRITE_PROJECT, WRITE_HOST, DELETE_HOST, SCHEDULE)
-_IN_PROJECT = {READ_HOST: READ_PROJECT, WRITE_HOST: WRITE_PROJECT, DELETE_HOST: WRITE_PROJECT}
 
 
 class Resolver:
@@ -61,6 +64,14 @@ class Resolver:
         deny = tuple(dict.fromkeys(self._denied(path) for path in grant.deny))
         return replace(grant, primitives=primitives, files=frozenset(files), deny=deny, site=site)
 
+    def without_links(self, grant: Grant) -> Grant:
+        """A resolved `grant`, less each path that leads through a symlink at this moment."""
+        primitives: dict[str, tuple[str, ...]] = {}
+        for primitive, named in grant.primitives.items():
+            kept = tuple(one for one in named if not self._is_diverted(primitive, one))
+            primitives |= {primitive: kept} if kept or not named else {}
+        return grant if primitives == grant.primitives else replace(grant, primitives=primitives)
+
     def absolute(self, path: str) -> str:
         """A packet's spelling of a path, or a resolved instance, as an absolute path."""
         if path.partition("/")[0] == "~":
@@ -89,9 +100,21 @@ class Resolver:
         folder, pattern = self._split_glob(path)
         return disk.matches(folder, pattern, self.sees)
 
+    def _is_diverted(self, primitive: str, instance: str) -> bool:
+        if not (is_path(primitive, instance) or instance.startswith(UNIX + "/")):
+            return False
+        path = self.absolute(instance.removeprefix(UNIX) if primitive == ENDPOINT else instance)
+        is_program = primitive == EXECUTE and not os.path.isdir(path)
+        place = paths.parent(path) if is_program else path
+        if disk.follow(place, {}) == place:
+            return False
+        self.warnings.append(
+            f"{primitive}: {self.shown(path)} is left out: its ceiling follows no symlink there"
+        )
+        return True
+
     def _relative(self, path: str) -> str:
-        relative = paths.relative(path, self.project)
-        return f"./{relative}" if relative == ALL or relative[0] in "~$" else relative
+        return project_path(path, self.project)
 
     def _split_glob(self, path: str) -> tuple[str, str]:
         parts = path.split("/")
@@ -110,9 +133,7 @@ class Resolver:
         kind = PRIMITIVES[primitive].instances
         if kind == "endpoint" and instance.startswith(UNIX):
             return [UNIX + self.canonical(instance.removeprefix(UNIX))]
-        is_name = kind == "program" and "/" not in instance and instance not in (".", "~")
-        is_variable = kind == "guarded-path" and instance.startswith(VARIABLE)
-        if instance == ALL or kind in ("endpoint", "service") or is_name or is_variable:
+        if instance == ALL or not (is_path(primitive, instance) or kind == "socket"):
             return [instance]
         found = self.expand(instance)
         if not found:
@@ -140,7 +161,7 @@ class Resolver:
         if kind == "host-path" and self.in_project(place):
             raise Refused(
                 f"{where} lies in the project; "
-                f"grant {self._relative(place)} under {_IN_PROJECT[primitive]}"
+                f"grant {self._relative(place)} under {IN_PROJECT[primitive]}"
             )
         for link in links:
             if self._could_be_planted(link, primitive, grant):
@@ -151,8 +172,10 @@ class Resolver:
         return self._relative(place) if kind == "project-path" else place
 
     def _could_be_planted(self, link: str, primitive: str, grant: Grant) -> bool:
-        if self.in_project(link):
-            return primitive in CHANGING
+        return primitive in CHANGING if self.in_project(link) else self.is_writable(link, grant)
+
+    def is_writable(self, link: str, grant: Grant) -> bool:
+        """Whether `grant` names a folder of the host in which `link` could have been made."""
         writable = [path for path in grant.instances(WRITE_HOST) if path not in (ALL, "/")]
         return any(paths.below(link, self.absolute(path)) for path in writable)
 
@@ -163,3 +186,20 @@ class Resolver:
         else:
             place = disk.follow(self.absolute(path), {}, self.sees)
         return self._relative(place) if self.in_project(place) else place
+
+
+def role_resolver(home: str, path: Iterable[str]) -> Callable[[Grant, str], Grant]:
+    """A role is resolved for each run, so it follows no link that an earlier one could plant."""
+
+    def resolve(role: Grant, root: str) -> Grant:
+        plain = Resolver(root, home)
+
+        def is_followed(place: str) -> bool:
+            is_exposed = plain.in_project(place) or plain.is_writable(place, role)
+            return not (is_exposed and os.path.islink(place))
+
+        # A deny is followed, since it only hides more.
+        deny = plain.resolve(replace(role, primitives={})).deny
+        return replace(Resolver(root, home, is_followed).resolve(role, path), deny=deny)
+
+    return resolve

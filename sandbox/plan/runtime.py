@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from sandbox.base import paths
 from sandbox.base.globs import any_of, is_glob
@@ -19,6 +20,19 @@ from sandbox.plan.view import Allowance
 HELPER = "helper:"
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _VENV_PARTS = ("pyvenv.cfg", "bin", "lib", "lib64", "include", "share")
+
+
+class Loan(NamedTuple):
+    """A path that is readable only because the request led to `program`, which needs it.
+
+    It may be a part of an `install` that a profile knows, or of a `venv`.
+    """
+
+    path: str
+    program: str
+    why: str
+    install: str | None = None
+    venv: str | None = None
 
 
 def is_system(path: str) -> bool:
@@ -44,13 +58,20 @@ class Runtime:
         self.allowances: list[Allowance] = []
         self.profiles: dict[str, Profile] = {}
         self.interpreters: list[str] = []
+        self.loans: list[Loan] = []
+        self._asked_for = ""
         self._seen: set[tuple[object, ...]] = set()
         for profile in profiles:
             if profile.always:
                 self._apply(profile, None, SELF)
 
     def add_command(self, program: str) -> None:
-        self._program(program, SELF, None, named=True)
+        self._named_program(program, SELF, None)
+
+    def add_entry(self, script: str, program: str) -> None:
+        if not any(one.rights & READ and paths.within(script, one.path) for one in self.allowances):
+            self.loans.append(Loan(script, program, "the entry script"))
+        self.add_readable(script)
 
     def add_readable(self, path: str) -> None:
         self._allow(path, READ, SELF)
@@ -67,7 +88,7 @@ class Runtime:
             self.allowances.append(Allowance(path, EXECUTE, EXECUTE_HOST, shown))
             self._folder(path, shown)
         elif path:
-            self._program(path, EXECUTE_HOST, shown, named=True)
+            self._named_program(path, EXECUTE_HOST, shown)
         return path is not None
 
     def add_starters(self) -> None:
@@ -75,7 +96,7 @@ class Runtime:
         names = [name for profile in self.profiles.values() for name in profile.starts]
         for name in dict.fromkeys(["env", *names]):
             if path := programs.which(name, ["/usr/bin", "/bin"]):
-                self._program(path, EXECUTE_HOST, None, named=True)
+                self._named_program(path, EXECUTE_HOST, None)
 
     def profiles_of(self, program: str) -> list[Profile]:
         names = {paths.name(program), paths.name(os.path.realpath(program))}
@@ -91,7 +112,7 @@ class Runtime:
             if is_system(real) and paths.name(real) in ("bin", "sbin"):
                 self.allowances.append(Allowance(real, READ | EXECUTE, EXECUTE_HOST, ALL))
                 for name in _notable_programs(real, tuple(self._all), os.stat(real).st_ctime_ns):
-                    self._program(f"{real}/{name}", EXECUTE_HOST, ALL, named=True)
+                    self._named_program(f"{real}/{name}", EXECUTE_HOST, ALL)
             else:
                 self._folder(real, ALL)
 
@@ -100,7 +121,17 @@ class Runtime:
         for item in disk.entries(folder) if self._resolver.sees(folder) else ():
             if disk.is_program(item.path):
                 named = not self._resolver.in_project(folder) or not item.is_symlink()
+                self._asked_for = item.path
                 self._program(item.path, EXECUTE_HOST, instance, named=named)
+
+    def _named_program(self, path: str, primitive: str, instance: str | None) -> None:
+        self._asked_for = paths.join(disk.follow(paths.parent(path), {}), paths.name(path))
+        self._program(path, primitive, instance, named=True)
+
+    def _lend(self, path: str, install: str | None = None, venv: str | None = None) -> None:
+        if not is_system(path):
+            why = f"for the program {self._resolver.shown(self._asked_for)}"
+            self.loans.append(Loan(path, self._asked_for, why, install, venv))
 
     def _program(self, path: str, primitive: str, instance: str | None, *, named: bool) -> None:
         """`named` is false where a file, and not the user, led here: a shebang or a symlink."""
@@ -112,15 +143,17 @@ class Runtime:
         if not (self._reads(real) and disk.is_program(real)):
             return
         trusted = named or is_system(real) or self._is_on_path(real)
-        names = {paths.name(path), paths.name(real)}
+        names, install = {paths.name(path), paths.name(real)}, None
         for profile in self._all:
             if any(map(profile.is_for, names)):
                 prefix = self._prefix(profile, paths.parent(real))
-                trusted |= prefix is not None
+                trusted, install = trusted or prefix is not None, install or prefix
                 self._apply(profile, prefix, primitive)
         if paths.name(paths.parent(path)) == "bin" and not is_system(path):
             trusted |= self._venv(resolver.canonical(paths.parent(paths.parent(path))), real)
         self._allow(real, EXECUTE | (READ if trusted else 0), primitive, instance)
+        if trusted:
+            self._lend(real, install)
         for word in programs.shebang(real):
             found = word if word.startswith("/") else programs.which(word, self.path)
             if found:
@@ -150,6 +183,7 @@ class Runtime:
         base = re.search(r"(?m)^home *= *(/.*?)\s*$", text)
         if base and (venv,) not in self._seen:
             self._seen.add((venv,))
+            self._lend(venv, venv=venv)
             for part in _VENV_PARTS:
                 self._within(venv, part, READ, SELF)
             for profile in self._all:
@@ -165,6 +199,8 @@ class Runtime:
             return
         self._seen.add((profile, prefix, primitive))
         self.profiles[profile.name] = profile
+        if prefix:
+            self._lend(prefix, prefix)
         wanted = [(entry, READ, SELF) for entry in profile.read]
         for entry, rights, under in wanted + [
             (e, READ | EXECUTE, primitive) for e in profile.helpers

@@ -8,12 +8,13 @@ from datetime import datetime
 from sandbox.errors import Refused
 from sandbox.grant.model import Grant
 from sandbox.grant.primitives import BUDGET
-from sandbox.policy import approvals, breakers, observing, overrides, roles, source, spending
-from sandbox.policy.decision import Ask, Decision
+from sandbox.policy import breakers, observing, overrides, roles, source, spending
+from sandbox.policy.ask import Ask
+from sandbox.policy.decision import Decision
 from sandbox.policy.model import Policy
 from sandbox.policy.oversight import Oversight
 from sandbox.policy.rules import allowed_part, forbidden_in, rule_on
-from sandbox.policy.source import SHORT, Source
+from sandbox.policy.source import Source
 from sandbox.record.envelope import Envelope
 from sandbox.record.model import Governance
 from sandbox.record.store import Store
@@ -38,15 +39,6 @@ def decide_under_policy(ask: Ask, store: Store | None) -> Decision:
         enforced = replace(enforced, expires_at=min(end, enforced.expires_at or end))
     reasons += _check_month(store, policy, grant)
 
-    asked, approval = None, ask.parent.governance.approval if ask.parent else None
-    if ruling.gates:
-        asked = approvals.what_is_asked(ask, grant, chosen, ruling.gates, observed)
-        approval = approvals.approval_for(store, chosen, asked)
-        if store and not approval and not ask.dry:
-            raise approvals.file_request(store, chosen, asked)
-        status = f"approved by {approval['body']['by']}" if approval else "would wait for approval"
-        reasons += [f"{status}: {gate}" for gate in ruling.gates]
-
     return Decision(
         grant=grant,
         enforced=enforced,
@@ -55,16 +47,17 @@ def decide_under_policy(ask: Ask, store: Store | None) -> Decision:
             role=role,
             issuer=ask.issuer,
             observed=observed,
-            approval=approval,
+            approval=ask.parent.governance.approval if ask.parent else None,
             override=override,
         ),
+        role=ruling.role,
         services=policy.services,
         policy_digest=chosen.digest,
         reasons=tuple(reasons),
         account=spending.MonthlyAccount(store, policy.budget) if store and policy.budget else None,
         protected=(os.path.realpath(chosen.file),) if chosen.file else (),
         hidden=ask.parent.hidden if ask.parent else _credential_files(chosen, store),
-        oversight=Oversight(chosen, ask, asked, approval),
+        oversight=Oversight(chosen, ask, ruling.gates),
     )
 
 
@@ -74,24 +67,12 @@ def screen_under_policy(ask: Ask, store: Store | None) -> None:
 
 
 def _identify(ask: Ask, store: Store | None) -> tuple[Ask, Source, str | None]:
-    if ask.parent and ask.parent.oversight:
+    if ask.parent and ask.parent.source:
         inherited = ask.parent.governance
-        return replace(ask, agent=inherited.agent), ask.parent.oversight.source, inherited.role
-    chosen = _choose(ask.policy_file, store)
+        return replace(ask, agent=inherited.agent), ask.parent.source, inherited.role
+    chosen = source.chosen(ask.policy_file, store)
     agent = ask.agent.strip() if ask.agent else None
     return replace(ask, agent=agent), chosen, roles.role_of(chosen.policy, agent, ask.uid)
-
-
-def _choose(file: str | None, store: Store | None) -> Source:
-    if file is None:
-        return source.in_force(store)
-    active, given = source.active(store), source.from_file(file)
-    if active and not active.policy.allow_policy_flag and given.digest != active.digest:
-        raise Refused(
-            f"--policy: the active policy ({active.digest[:SHORT]}) forbids another; "
-            "leave the flag out, or run `sandbox policy propose`"
-        )
-    return given
 
 
 def _screen(ask: Ask, store: Store | None, policy: Policy) -> None:

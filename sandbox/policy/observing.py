@@ -20,7 +20,7 @@ from sandbox.grant.primitives import (
     WRITE_PROJECT,
 )
 from sandbox.grant.settle import lowest_altitude
-from sandbox.policy.decision import Ask
+from sandbox.policy.ask import Ask
 
 # Guarded paths, agents and services are in no kind, so they are always enforced.
 KINDS = {
@@ -72,7 +72,7 @@ def notice(kinds: Sequence[str]) -> str:
 def _unbounded(ask: Ask) -> Primitives:
     # A project that holds the home folder can have no project primitives.
     with suppress(Refused):
-        ask.resolve(Grant("observed", _PROJECT))
+        ask.resolve(Grant("observed", _PROJECT), ask.project)
         return {**_PROJECT, **_BEYOND_PROJECT}
     return _BEYOND_PROJECT
 

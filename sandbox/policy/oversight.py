@@ -1,11 +1,12 @@
 """What a policy does to a run after deciding on it: at its start, at a breach, and at its end."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
 from sandbox.errors import Refused
-from sandbox.policy import approvals, asks, breakers, places, spending
-from sandbox.policy.decision import Ask
+from sandbox.grant.model import Grant
+from sandbox.policy import breakers, history, places, requests, spending
+from sandbox.policy.ask import Ask, Launch
 from sandbox.policy.roles import answerable
 from sandbox.policy.source import Source
 from sandbox.record.envelope import Envelope
@@ -14,13 +15,23 @@ from sandbox.record.store import Store
 
 @dataclass(frozen=True)
 class Oversight:
-    """`asked` is None unless the run meets a gate."""
+    """`asked` is what an approver is shown, once a run that meets `gates` has its plan."""
 
     source: Source
     ask: Ask
+    gates: list[str]
     asked: dict[str, Any] | None = None
     approval: Envelope | None = None
     _places: dict[str, BinaryIO] = field(default_factory=dict)
+
+    def approved(
+        self, store: Store | None, grant: Grant, observed: list[str], launch: Launch
+    ) -> "Oversight":
+        asked = requests.what_is_asked(self.ask, grant, self.source, self.gates, observed, launch)
+        approval = requests.approval_for(store, self.source, asked)
+        if store and not approval and not self.ask.dry:
+            raise requests.file_request(store, self.source, asked)
+        return replace(self, asked=asked, approval=approval)
 
     def admit(self, store: Store, run_id: str) -> None:
         with store.transaction():
@@ -30,11 +41,11 @@ class Oversight:
                 return
             try:
                 self._take_place(store, run_id)
-                if self.asked and not self.approval:
+                if self.gates and not self.approval:
                     raise Refused("this run needs an approval, and has none")
                 if self.asked and self.approval:
-                    approvals.use(store, self.source, self.asked, self.approval, run_id)
-                asks.remember(store, run_id, self.ask)
+                    requests.use(store, self.source, self.asked, self.approval, run_id)
+                history.remember(store, run_id, self.ask)
             except BaseException:
                 self.release(run_id)
                 raise

@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 from sandbox.base.documents import suggestion
 from sandbox.errors import Refused
+from sandbox.grant.excess import excess_of_primitives
 from sandbox.grant.model import Grant, amounts_to
 from sandbox.grant.primitives import ENDPOINT, SELF_GRANT, SERVICE_PRIMITIVES, WORLD
 from sandbox.grant.settle import settle
-from sandbox.policy import gates, observing, roles
-from sandbox.policy.decision import Ask
+from sandbox.policy import anchoring, fitting, gates, observing, roles
+from sandbox.policy.ask import Ask
 from sandbox.policy.model import READ_ONLY, Policy
 
 
@@ -17,6 +18,7 @@ class Ruling:
     grant: Grant
     enforced: Grant
     gates: list[str]
+    role: Grant | None
 
 
 def forbidden_in(policy: Policy, grant: Grant) -> list[str]:
@@ -47,11 +49,9 @@ def rule_on(policy: Policy, role: str | None, ask: Ask, observed: list[str]) -> 
         raise Refused('altitude: the policy requires one; declare it, such as "altitude": "A0"')
     if not ask.parent:
         _check_issuer(policy, ask.issuer)
-    ceiling = None
+    root, ceiling, offered = ask.project, None, None
     if role and not ask.parent:
-        watched = {primitive for kind in observed for primitive in observing.KINDS[kind]}
-        ceiling = roles.resolved_ceiling(policy, role, ask, watched)
-        grant = roles.fit(policy, role, ceiling, ask)
+        grant, root, ceiling, offered = fitting.fit(policy, role, ask)
         # The role may have put something forbidden in the place of a `true`.
         if forbidden := forbidden_in(policy, grant):
             raise Refused(f"grant: the policy forbids {', '.join(forbidden)}; name less")
@@ -59,9 +59,9 @@ def rule_on(policy: Policy, role: str | None, ask: Ask, observed: list[str]) -> 
         grant = settle(ask.grant)
     _check_services(policy, grant)
     program = ask.command[0] if ask.command else ""
-    met = [] if ask.parent else gates.met_by(policy, role, grant, program, ask.project)
+    met = [] if ask.parent else gates.met_by(policy, role, grant, program, ask.project, root)
     if not observed:
-        return Ruling(grant, grant, met)
+        return Ruling(grant, grant, met, ceiling)
 
     def is_barred(primitive: str, instance: str | None) -> bool:
         more = Grant(grant.unit, {primitive: () if instance is None else (instance,)})
@@ -69,10 +69,20 @@ def rule_on(policy: Policy, role: str | None, ask: Ask, observed: list[str]) -> 
         return bool(
             forbidden_in(policy, more)
             or (only_reads and roles.changes(more))
-            or any(gates.touches(more.primitives, g, ask.project) for g in policy.gates.values())
+            or any(
+                gates.touches(more.primitives, g, ask.project, root) for g in policy.gates.values()
+            )
+            or (
+                ceiling
+                and any(
+                    excess_of_primitives(
+                        anchoring.seen_from(root, more, ask.project).primitives, ceiling
+                    )
+                )
+            )
         )
 
-    return Ruling(grant, observing.widen(grant, observed, ask, ceiling, is_barred), met)
+    return Ruling(grant, observing.widen(grant, observed, ask, offered, is_barred), met, ceiling)
 
 
 def _check_issuer(policy: Policy, issuer: str | None) -> None:

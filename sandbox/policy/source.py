@@ -7,7 +7,7 @@ from typing import Any
 
 from sandbox.base import documents
 from sandbox.errors import Refused, Unverified
-from sandbox.policy.decision import ACTIVATION
+from sandbox.policy.activation import active_version
 from sandbox.policy.model import Policy
 from sandbox.policy.roles import ceiling_of
 from sandbox.record.envelope import digest
@@ -60,14 +60,27 @@ def from_store(store: Store, version: str) -> Source:
 
 
 def active(store: Store | None) -> Source | None:
-    entry = store.latest(ACTIVATION) if store else None
-    return from_store(store, entry.key) if store and entry else None
+    version = active_version(store)
+    return from_store(store, version) if store and version else None
 
 
 def in_force(store: Store | None) -> Source:
     if found := active(store):
         return found
     raise Refused("no policy is active; `sandbox policy init` writes one to propose")
+
+
+def chosen(file: str | None, store: Store | None) -> Source:
+    """The policy that a run gets: its `--policy`, if it may have one, else the active version."""
+    if file is None:
+        return in_force(store)
+    current, given = active(store), from_file(file)
+    if current and not current.policy.allow_policy_flag and given.digest != current.digest:
+        raise Refused(
+            f"--policy: the active policy ({current.digest[:SHORT]}) forbids another; "
+            "leave the flag out, or run `sandbox policy propose`"
+        )
+    return given
 
 
 def keep(store: Store, source: Source) -> None:

@@ -1,7 +1,9 @@
 """The kill switch. It is plain files, so it works when the store is locked or broken."""
 
 import os
+import stat
 
+from sandbox.base import paths
 from sandbox.errors import Refused
 
 HOLD = "HOLD"
@@ -14,8 +16,18 @@ def refuse_if_held(state: str, project: str) -> None:
     if (note := hold_note(state)) is not None:
         raise Refused(f"{_with_note('runs are on hold', note)}; `sandbox resume` lifts it")
     # Its text is not repeated: it could be a link to a file that the caller may not read.
-    if os.path.lexists(path := f"{project}/{PROJECT_HOLD}"):
-        raise Refused(f"this project is on hold; see {path}, and remove it to lift the hold")
+    for folder in (project, *paths.ancestors(project)):
+        if _is_hold(path := paths.join(folder, PROJECT_HOLD), is_own=folder == project):
+            raise Refused(f"this project is on hold; see {path}, and remove it to lift the hold")
+
+
+def _is_hold(path: str, *, is_own: bool) -> bool:
+    """In a folder that all users share, such as /tmp, another user's file holds nothing."""
+    try:
+        owner, around = os.lstat(path).st_uid, os.stat(paths.parent(path)).st_mode
+    except OSError:
+        return False
+    return is_own or not around & stat.S_ISVTX or owner in (0, os.geteuid())
 
 
 def stop_reason(state: str, run_id: str) -> str | None:

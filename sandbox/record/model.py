@@ -138,6 +138,7 @@ class Record(Part):
     id: str
     parent: str | None = None
     unit: str
+    project: str | None = None
     altitude: str | None = None
     altitude_inferred: bool = False
     mandate: str | None = None

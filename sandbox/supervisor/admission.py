@@ -5,24 +5,28 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from sandbox.base import clock, paths
+from sandbox.base.text import storable
 from sandbox.errors import Refused
 from sandbox.grant.excess import strength
-from sandbox.grant.model import Grant
+from sandbox.grant.model import Grant, Site
 from sandbox.grant.narrowing import narrow, narrow_child
 from sandbox.grant.primitives import SELF_GRANT
-from sandbox.grant.settle import settle
-from sandbox.plan import disk
+from sandbox.plan import disk, environment, programs
 from sandbox.plan.build import build
 from sandbox.plan.model import Host, Invocation, Plan
-from sandbox.plan.resolve import Resolver
+from sandbox.plan.resolve import Resolver, role_resolver
 from sandbox.plan.view import Fence, freeze, hide
 from sandbox.policy import switch
-from sandbox.policy.decision import Ask, Decision, decide, screen
+from sandbox.policy.ask import Ask, Launch
+from sandbox.policy.deciding import decide, screen
+from sandbox.policy.decision import Decision
 from sandbox.record.packets import OpenedPacket, open_packet
 from sandbox.record.store import Store
+from sandbox.supervisor.bounds import refuse_beyond
 from sandbox.supervisor.request import Request
 
 UNNAMED = "adhoc"
+_LAUNCHER = "the launcher's ceiling"
 
 
 class Parent(NamedTuple):
@@ -32,13 +36,17 @@ class Parent(NamedTuple):
 
 
 class Ceiling(NamedTuple):
-    """What the operator of a resident launcher fixed for every request."""
+    """What the operator of a resident launcher fixed for every request.
+
+    `grant` was resolved when the launcher started, and `path` is the launcher's own PATH.
+    """
 
     grant: Grant | None = None
     project: str | None = None
     policy_file: str | None = None
     agent: str | None = None
     protected: tuple[str, ...] = ()
+    path: tuple[str, ...] | None = None
 
     @property
     def binds(self) -> bool:
@@ -54,6 +62,7 @@ class Admission:
         self.request, self._home, self._parent, self._ceiling = request, home, parent, ceiling
         self.packet: OpenedPacket | None = None
         self.decision: Decision | None = None
+        self._store: Store | None = None
         self._sees = parent.plan.sees if parent else disk.sees_all
         self.cwd = disk.follow(request.cwd, {}, self._sees)
         self.project = disk.follow(request.project, {}, self._sees) if request.project else self.cwd
@@ -109,19 +118,20 @@ class Admission:
             observe=request.observe,
             uid=os.geteuid() if request.uid is None else request.uid,
             is_default=request.learning and request.packet_path is None,
-            resolve=self._resolve_ceiling,
-            parent=parent.decision if parent else None,
-            ceiling=settle(self._resolve_ceiling(ceiling.grant)) if ceiling.grant else None,
+            resolve=self._resolve_role,
+            parent=parent.decision.inherited if parent else None,
+            ceiling=ceiling.grant,
             dry=dry,
         )
         try:
             if parent:
-                grant = narrow_child(grant, parent.decision.enforced)
+                grant = narrow_child(grant, _as_ceiling(parent.plan))
             elif ask.ceiling:
-                grant = narrow(grant, ask.ceiling, "the launcher's ceiling")
+                grant = narrow(grant, ask.ceiling, _LAUNCHER)
         except Refused:
             screen(ask, store)
             raise
+        self._store = store
         self.decision = decide(replace(ask, grant=grant), store)
         if request.allow_weaker and (role := self.decision.governance.role):
             raise Refused(
@@ -146,6 +156,7 @@ class Admission:
         return asked
 
     def plan(self, run_id: str, host: Host, folder: str | None, terminal: str | None) -> Plan:
+        """Raises Refused. It completes `decision`, since an approval is for this very plan."""
         request, parent, decision = self.request, self._parent, self.decision
         assert decision
         credentials = [service.credential for service in decision.services.values()]
@@ -165,8 +176,13 @@ class Admission:
             withheld=frozenset(one.env for one in credentials if one and one.env),
         )
         declared = decision.grant if decision.grant is not decision.enforced else None
-        return build(
-            decision.enforced,
+        ceilings = {
+            f"role {decision.governance.role}": decision.role,
+            _LAUNCHER: self._ceiling.grant,
+        }
+        grant = decision.enforced
+        plan = build(
+            self.resolver.without_links(grant) if parent or any(ceilings.values()) else grant,
             call,
             host,
             self.resolver,
@@ -174,6 +190,32 @@ class Admission:
             decision.services,
             declared=declared,
             parent=parent.plan if parent else None,
+        )
+        for holder, ceiling in ceilings.items():
+            if ceiling:
+                refuse_beyond(plan, ceiling, holder)
+        if decision.oversight:
+            self.decision = decision.past_gates(self._store, self._launch(plan, call))
+        return plan
+
+    def _launch(self, plan: Plan, call: Invocation) -> Launch:
+        request = self.request
+        flags = {
+            "--allow-weaker": request.allow_weaker,
+            "--no-trace": not self.traces,
+            "--observe": request.observe,
+            "learn": request.learning,
+        }
+        program = plan.setup.program
+        is_own = paths.within(program, plan.private.folder)
+        return Launch(
+            program=storable(paths.name(program) if is_own else disk.follow(program, {})),
+            tier=plan.tier,
+            path=[storable(disk.follow(folder, {})) for folder in plan.files.runtime.path],
+            variables=sorted(
+                map(storable, environment.passed(plan.grant, call.environ, call.withheld))
+            ),
+            flags=[flag for flag, is_given in flags.items() if is_given],
         )
 
     @property
@@ -190,8 +232,9 @@ class Admission:
         hidden = [hide(path, SELF_GRANT) for path in decision.hidden]
         return (*(freeze(path, SELF_GRANT) for path in frozen), *hidden)
 
-    def _resolve_ceiling(self, grant: Grant) -> Grant:
-        return Resolver(self.project, self._home).resolve(grant)
+    def _resolve_role(self, role: Grant, root: str) -> Grant:
+        path = self._ceiling.path or programs.trusted_path(self.request.environ, self.cwd)
+        return role_resolver(self._home, path)(role, root)
 
     def _refuse_choices(self) -> None:
         request, parent, ceiling = self.request, self._parent, self._ceiling
@@ -208,3 +251,9 @@ class Admission:
         ):
             if is_chosen:
                 raise Refused(f"{flag}: this run takes that from {holder}; leave it out")
+
+
+def _as_ceiling(parent: Plan) -> Grant:
+    """Its programs' `true` stands for those on the PATH that it started with."""
+    path = tuple(disk.follow(folder, {}, parent.sees) for folder in parent.files.runtime.path)
+    return replace(parent.grant, site=Site(parent.resolver.zone, path))

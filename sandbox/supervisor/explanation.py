@@ -43,7 +43,7 @@ def explain(request: Request) -> dict[str, Any]:
         "altitude": grant.altitude,
         "altitude_inferred": grant.altitude_inferred,
         "isolation": {"tier": tier, "layers": plan.layers, "weaknesses": plan.weaknesses},
-        "reasons": decision.reasons,
+        "reasons": (admission.decision or decision).reasons,
         "command": redact_command(setup.argv, secret_values(request.environ)),
         "needs": grant.needs,
         "held": list(plan.held),

@@ -56,6 +56,7 @@ def refused(
         id=run_id,
         parent=parent,
         unit=storable(admission.unit),
+        project=storable(admission.project),
         altitude=grant.altitude if grant else None,
         altitude_inferred=bool(grant and grant.altitude_inferred),
         mandate=grant.mandate[:MAX_ARGUMENT] if grant and grant.mandate else None,

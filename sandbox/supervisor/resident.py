@@ -15,6 +15,7 @@ from sandbox.base.terminal import Caught
 from sandbox.errors import Refused
 from sandbox.grant.settle import settle
 from sandbox.linux.handle import Spawner
+from sandbox.plan.programs import trusted_path
 from sandbox.plan.resolve import Resolver
 from sandbox.plan.sockets import SERVING_MARK
 from sandbox.record.packets import open_packet
@@ -36,15 +37,16 @@ def ceiling_of(
     grant, root = None, os.path.realpath(project or ".") if project or packet else None
     if root and not os.path.isdir(root):
         raise Refused(f"--project: {root} is not a folder")
+    path = trusted_path(os.environ, os.getcwd())
     if packet:
         grant = open_packet(documents.read(packet, "packet"), f"packet {packet}", packet).grant
-        settle(Resolver(str(root), home_folder()).resolve(grant))
+        grant = settle(Resolver(str(root), home_folder()).resolve(grant, path))
     if policy:
         from sandbox.policy.model import Policy
 
         documents.load(Policy, policy, "policy")
     protected = (os.path.abspath(packet),) if packet else ()
-    return Ceiling(grant, root, policy and os.path.abspath(policy), agent, protected)
+    return Ceiling(grant, root, policy and os.path.abspath(policy), agent, protected, path)
 
 
 def serve(supervisor: Supervisor, connections: Iterator[socket.socket]) -> None:

@@ -70,9 +70,13 @@ class Run:
         self._secrets = secret_values(request.environ)
         self._entered: int | None = None
         self.plan: Plan
-        self.decision: Decision
         self.budget: Budget
         self.monitor: Monitor
+
+    @property
+    def decision(self) -> Decision:
+        assert self._admission.decision
+        return self._admission.decision
 
     @property
     def traces(self) -> bool:
@@ -104,7 +108,7 @@ class Run:
 
     def _start(self, stdio: list[int], cleanup: ExitStack, teardown: ExitStack) -> Record:
         supervisor, admission, pool = self.supervisor, self._admission, self.supervisor.pool
-        decision = self.decision = admission.decide(supervisor.state, supervisor.store)
+        decision = admission.decide(supervisor.state, supervisor.store)
         if self.parent:
             cleanup.enter_context(self.parent.nested.holding(self.nested))
         own_session = self._caller.own_session

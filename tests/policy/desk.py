@@ -8,8 +8,9 @@ from click.testing import CliRunner
 from sandbox.cli.main import cli
 from sandbox.grant.narrowing import narrow, narrow_child
 from sandbox.grant.settle import settle
-from sandbox.plan.resolve import Resolver
-from sandbox.policy.decision import Ask, decide
+from sandbox.plan.resolve import Resolver, role_resolver
+from sandbox.policy.ask import Ask, Launch
+from sandbox.policy.deciding import decide
 from sandbox.record.envelope import Key
 from sandbox.record.keys import key_path, save_key
 from sandbox.record.packets import open_packet
@@ -21,6 +22,7 @@ EXECUTE, SELF = "execute.process.host", "execute.process.self"
 ENDPOINT, WORLD = "send.endpoint.allowed", "send.endpoint.world"
 BUDGET = "write.budget.tenant"
 
+LAUNCH = Launch("/usr/bin/make", "full", ["/usr/bin"], [], [])
 LLM = {
     "url": "http://localhost:9/v1",
     "kind": "openai",
@@ -71,14 +73,14 @@ class Desk:
             "policy_file": None if parent else self.policy_file,
             "observe": False,
             "uid": os.getuid(),
-            "resolve": resolve,
-            "parent": parent,
+            "resolve": role_resolver(str(self.world.home), ()),
+            "parent": parent and parent.inherited,
             "ceiling": ceiling,
         }
         return Ask(grant, opened.digest, opened.issuer, **usual | others)
 
     def decide(self, *arguments, **options):
-        return decide(self.ask(*arguments, **options), self.store)
+        return decide(self.ask(*arguments, **options), self.store).past_gates(self.store, LAUNCH)
 
     def cli(self, *arguments, exits=0, **options):
         """The command's output, once its exit code is checked."""

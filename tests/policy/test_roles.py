@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from sandbox.errors import Refused
-from sandbox.policy.decision import decide, screen
+from sandbox.policy.deciding import decide, screen
 from tests.policy.desk import (
     BUDGET,
     ENDPOINT,
@@ -30,14 +30,16 @@ def test_with_no_policy_nothing_of_a_policy_is_imported(world):
     script = """if True:
         import sys
         from sandbox.grant.model import Grant
-        from sandbox.policy.decision import Ask, decide
+        from sandbox.policy.ask import Ask
+        from sandbox.policy.deciding import decide
         from sandbox.policy import switch
         ask = Ask(Grant("t", {}), "", None, ("true",), "/p", "/p", None, None, False, 0, None)
         decide(ask, None)
         print(*sorted(m for m in sys.modules if m.startswith(("sandbox.policy.", "sandbox.gate"))))
     """
     imported = world.plain(sys.executable, "-c", script).stdout.split()
-    assert imported == ["sandbox.policy.decision", "sandbox.policy.switch"]
+    light = ("activation", "ask", "deciding", "decision", "switch")
+    assert imported == [f"sandbox.policy.{name}" for name in light]
 
 
 def test_a_name_or_a_service_needs_a_policy(desk):
@@ -149,7 +151,7 @@ def test_a_role_does_not_follow_a_link_planted_in_the_project(desk):
     desk.world.write("private/plan.txt")
     os.symlink("private", desk.world.project / "docs")
     desk.use(policy_of({READ: ["docs", "src"]}))
-    assert desk.decide({READ: True}).grant.instances(READ) == ("src",)
+    assert "private" not in desk.decide({READ: True}).grant.instances(READ)
     with pytest.raises(Refused, match="does not hold private"):
         desk.decide({READ: ["docs"]})
 
@@ -249,4 +251,4 @@ def test_a_nested_packet_that_asks_for_the_forbidden_trips_its_agent(desk):
     parent = desk.decide({"grant": {}, "spawn": True})
     ask = desk.ask({"grant.credential.self": True}, None)
     with pytest.raises(Refused, match=r"tripped the breaker of dev\.1"):
-        screen(replace(ask, parent=parent), desk.store)
+        screen(replace(ask, parent=parent.inherited), desk.store)

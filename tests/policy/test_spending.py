@@ -6,7 +6,7 @@ import pytest
 
 from sandbox.errors import Refused
 from sandbox.gateway.metering.budget import Cost, Exhausted
-from sandbox.policy.decision import decide
+from sandbox.policy.deciding import decide
 from sandbox.record.store import Store
 from tests.policy.desk import BUDGET, LLM, READ
 

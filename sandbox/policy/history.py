@@ -1,7 +1,7 @@
 """Keeps what each governed run asked for, so that another policy can be tried on it."""
 
 from sandbox.base.text import storable
-from sandbox.policy.decision import Ask
+from sandbox.policy.ask import Ask
 from sandbox.record.store import Store
 
 ASK = "ask"
@@ -10,7 +10,7 @@ _KEPT = ("altitude", "altitude_inferred", "env_pass", "spawn", "home", "models")
 
 
 def remember(store: Store, run_id: str, ask: Ask) -> None:
-    """A record cannot stand in for this: it names no project, and shows no `true`."""
+    """A record cannot stand in for this: it shows no `true`."""
     grant = {name: getattr(ask.grant, name) for name in _KEPT}
     grant |= {"primitives": dict(ask.grant.primitives), "limits": ask.grant.limits.stated()}
     asker = {"project": ask.project, "uid": ask.uid, "program": storable("".join(ask.command[:1]))}

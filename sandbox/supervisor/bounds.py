@@ -1,0 +1,91 @@
+"""The last check before a launch: all that the Plan holds is within each ceiling above it.
+
+Narrowing saw only the packet. The Plan adds the entry script, the runtime and the tier.
+"""
+
+from dataclasses import replace
+from typing import cast
+
+from sandbox.base import paths
+from sandbox.errors import Refused
+from sandbox.grant import primitives as p
+from sandbox.grant.excess import holds, overlap
+from sandbox.grant.instances import ALL
+from sandbox.grant.model import Grant
+from sandbox.grant.narrowing import refuse_excess
+from sandbox.grant.packet import Tier
+from sandbox.grant.spelling import project_path
+from sandbox.linux.rights import READ
+from sandbox.plan import disk
+from sandbox.plan.model import Plan
+from sandbox.plan.runtime import Loan
+from sandbox.policy.anchoring import seen_from
+
+
+def refuse_beyond(plan: Plan, ceiling: Grant, holder: str) -> None:
+    """`ceiling` is as it was resolved when it was set."""
+    bounds, project = _Bounds(ceiling), plan.resolver.project
+    # A ceiling that names no tier lets its caller ask for `node`.
+    tier = cast(Tier, "auto" if plan.tier == "node" else plan.tier)
+    held = replace(plan.grant, isolation=tier, altitude=None)
+    refuse_excess(seen_from(bounds.root or project, held, project), ceiling, holder)
+
+    beyond = [(one.path, one.why) for one in plan.files.runtime.loans if not bounds.lends(one)]
+    for one in plan.files.granted:
+        # Under a guarded primitive `true` is each path of its kind, and any path can be named.
+        if one.rights == READ and one.instance != ALL and ALL in ceiling.instances(one.primitive):
+            fence = plan.view.fence(one.path, READ)
+            is_of_kind = (
+                fence.primitive == one.primitive
+                if fence
+                else one.path in plan.files.survey.redacted
+            )
+            if not is_of_kind and not bounds.reads(one.path):
+                beyond.append((one.path, f"named under {one.primitive}, and not of that kind"))
+    for path, why in beyond:
+        primitive, instance = bounds.spelled(path, p.READ_HOST)
+        shown = plan.resolver.shown(path)
+        needed = instance if primitive == p.READ_PROJECT else shown
+        raise Refused(
+            f"command: {holder} may not read {shown} ({why}); use one that it may read, "
+            f'or add {{"{primitive}": ["{needed}"]}} to {holder}'
+        )
+
+
+class _Bounds:
+    def __init__(self, ceiling: Grant) -> None:
+        self._ceiling = ceiling
+        self.root = ceiling.site.project if ceiling.site else None
+        # The command itself may be any program that `true` would stand for.
+        programs = {p.EXECUTE: (ALL, *ceiling.instances(p.EXECUTE))}
+        self._starting = replace(ceiling, primitives={**ceiling.primitives, **programs})
+        self._naming = replace(ceiling, primitives=programs)
+
+    def spelled(self, path: str, on_host: str) -> tuple[str, str]:
+        if self.root and paths.within(path, self.root):
+            return p.IN_PROJECT[on_host], project_path(path, self.root)
+        return on_host, path
+
+    def reads(self, path: str) -> bool:
+        return holds(self._ceiling, *self.spelled(path, p.READ_HOST))
+
+    def lends(self, loan: Loan) -> bool:
+        """A runtime is within a ceiling if no run under it could have chosen what is in it."""
+        if self.reads(loan.path):
+            return True
+        if disk.is_program(loan.path) and holds(self._starting, p.EXECUTE, loan.path):
+            return True
+        if loan.install and not self._is_in_root(loan.install) and not self._writes(loan.install):
+            return True
+        if not (disk.is_program(loan.program) and holds(self._naming, p.EXECUTE, loan.program)):
+            return False
+        own_folder = paths.parent(paths.parent(loan.program))
+        is_its_own = paths.name(paths.parent(loan.program)) == "bin" and own_folder == loan.venv
+        return is_its_own or not self._writes(loan.program)
+
+    def _is_in_root(self, path: str) -> bool:
+        return bool(self.root and paths.within(path, self.root))
+
+    def _writes(self, path: str) -> bool:
+        primitive, instance = self.spelled(path, p.WRITE_HOST)
+        return bool(overlap(self._ceiling.primitives, {primitive: (instance,)}))
