@@ -45,6 +45,13 @@ def parts_of(path: str) -> list[str]:
     return [part for part in path.split("/") if part not in ("", ".")]
 
 
+def split_glob(glob: str) -> tuple[str, str]:
+    """The folder that its plain parts lead to, and the pattern from there."""
+    parts = glob.split("/")
+    first = next(index for index, part in enumerate(parts) if is_glob(part))
+    return "/".join(parts[:first]) or ("/" if glob[0] == "/" else "."), "/".join(parts[first:])
+
+
 def matches_path(pattern: str, path: str) -> bool:
     """Whether `path`, which is no glob, is or lies below a match. Both start in one folder."""
     return _leads_into(parts_of(pattern), parts_of(path), as_globs=False)

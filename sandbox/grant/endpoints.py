@@ -142,6 +142,17 @@ def covers(wide: str, narrow: str) -> bool:
     return outer.host == inner.host
 
 
+def zones(endpoint: str) -> list[str]:
+    """Its own first. Whatever covers it has one of these as its own, so no list is searched."""
+    if _is_socket(endpoint):
+        return [endpoint]
+    parsed = parse(endpoint)
+    if network := parsed.network:
+        return ["/" if network.num_addresses > 1 else parsed.host, "/", LOCALHOST]
+    labels = parsed.host.removeprefix("*.").split(".")
+    return [".".join(labels[start:]) for start in range(len(labels))]
+
+
 def meets(one: str, other: str) -> bool:
     """Whether some destination is covered by both."""
     if _is_socket(one) or _is_socket(other):

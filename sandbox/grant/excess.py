@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sandbox.base import paths
 from sandbox.base.clock import stamp
-from sandbox.base.globs import covers_name, is_glob
+from sandbox.base.globs import covers_name, is_glob, split_glob
 from sandbox.grant import coverage
 from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant, Primitives, amounts_to
@@ -104,13 +104,17 @@ class _Paths:
 
     def __init__(self, named: Iterable[str], *, has_globs: bool) -> None:
         self._named = frozenset(named)
+        self._globs_in: dict[str, list[str]] = {}
         # `[id].js` is a glob only while no file has that name.
-        self._globs = [one for one in self._named if has_globs and _is_surely_glob(one)]
+        for glob in filter(_is_surely_glob, self._named if has_globs else ()):
+            self._globs_in.setdefault(split_glob(glob)[0], []).append(glob)
 
     def covers(self, path: str, *, by_globs: bool = True) -> bool:
-        if not self._named.isdisjoint(coverage.paths_above(path)):
+        above = coverage.paths_above(path)
+        if not self._named.isdisjoint(above):
             return True
-        return by_globs and any(coverage.glob_covers(glob, path) for glob in self._globs)
+        globs = (glob for folder in above for glob in self._globs_in.get(folder, ()))
+        return by_globs and any(coverage.glob_covers(glob, path) for glob in globs)
 
 
 class _Held:
@@ -120,6 +124,7 @@ class _Held:
         self._ceiling = ceiling
         self._named = {name: frozenset(named) for name, named in ceiling.primitives.items()}
         self._paths: dict[str, _Paths] = {}
+        self._endpoints_in: dict[str, list[str]] = {}
 
     def holds(self, primitive: str, instance: str) -> bool:
         named = self._named.get(primitive, frozenset())
@@ -133,7 +138,9 @@ class _Held:
         ):
             return True
         if not coverage.is_path(primitive, instance):
-            candidates = named if primitive == ENDPOINT else named & {ALL, ".", "/"}
+            candidates = named & {ALL, ".", "/"}
+            if primitive == ENDPOINT and instance != ALL:
+                candidates |= self._endpoints_near(instance)
             return any(coverage.covers(primitive, wide, instance) for wide in candidates)
         if ALL in named:
             return (
@@ -142,6 +149,16 @@ class _Held:
                 or self._lists(primitive, instance)
             )
         return self._lists(primitive, instance)
+
+    def _endpoints_near(self, endpoint: str) -> set[str]:
+        from sandbox.grant import endpoints
+
+        if not self._endpoints_in:
+            for one in self._named.get(ENDPOINT, frozenset()) - {ALL}:
+                self._endpoints_in.setdefault(endpoints.zones(one)[0], []).append(one)
+        return {
+            one for zone in endpoints.zones(endpoint) for one in self._endpoints_in.get(zone, ())
+        }
 
     def _lists(self, primitive: str, path: str) -> bool:
         if primitive not in self._paths:

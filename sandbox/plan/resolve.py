@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from sandbox.base import paths
-from sandbox.base.globs import is_glob
+from sandbox.base.globs import is_glob, split_glob
 from sandbox.errors import Refused
 from sandbox.grant.coverage import is_path
 from sandbox.grant.instances import ALL
@@ -117,10 +117,8 @@ class Resolver:
         return project_path(path, self.project)
 
     def _split_glob(self, path: str) -> tuple[str, str]:
-        parts = path.split("/")
-        first = next(index for index, part in enumerate(parts) if is_glob(part))
-        start = "/".join(parts[:first]) or ("/" if path.startswith("/") else ".")
-        return self.canonical(start), "/".join(parts[first:])
+        start, pattern = split_glob(path)
+        return self.canonical(start), pattern
 
     def _check_zone(self, primitive: str) -> None:
         if self.zone is None and primitive in (READ_PROJECT, WRITE_PROJECT, REPOSITORY):
