@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase, translate
 from functools import lru_cache
+from itertools import pairwise
 
 ANY_PARTS = "**"
 # Coverage can take exponential time. Past this many steps the answer is no.
@@ -39,6 +40,17 @@ def any_of(patterns: tuple[str, ...]) -> re.Pattern[str]:
     """`is_among` as one expression, for many names."""
     readings = [*map(translate, patterns), *(rf"{re.escape(p)}\Z" for p in patterns if "[" in p)]
     return re.compile("|".join(readings) or "(?!)")
+
+
+def letters_of(pattern: str) -> list[list[tuple[int, int]] | None]:
+    """For each letter of a name's pattern, the ranges of code points that fit. None is `*`."""
+    found: list[list[tuple[int, int]] | None] = []
+    for token in re.findall(_TOKEN, pattern):
+        # A set of letters starts and ends at letters that it spells.
+        edges = sorted({0, 0x110000, *(ord(one) + step for one in token for step in (0, 1))})
+        fitting = [(a, b - 1) for a, b in pairwise(edges) if matches_name(token, chr(a))]
+        found.append(None if token == "*" else [(0, 0x10FFFF)] if token == "?" else fitting)
+    return found
 
 
 def parts_of(path: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Builds the Plan from a settled grant. It looks at the host and changes nothing."""
 
 import math
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -16,17 +17,18 @@ from sandbox.linux.rights import CONNECT, DEVICE, EXECUTE, READ, VISIBLE, WRITE
 from sandbox.linux.setup import Setup, Step
 from sandbox.linux.syscalls import MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY
 from sandbox.plan import (
+    catalog,
     command,
     environment,
     filtering,
     git,
-    guards,
     held,
     node_layer,
     private,
     sockets,
 )
 from sandbox.plan.command import Command
+from sandbox.plan.fences import Given
 from sandbox.plan.files import Files, assemble, named_allowances
 from sandbox.plan.layout import DEVICES, PROC_FACTS, lay_out
 from sandbox.plan.model import Host, Invocation, Plan
@@ -153,11 +155,14 @@ def _files(
     named = named_allowances(grant, resolver)
     readable = [one.path for one in named[0] if one.rights & READ]
     started, runtime = command.with_runtime(call, grant, resolver, host, own, readable, parent)
-    if started.entry:
-        # No search meets an entry script that lies outside every granted tree.
-        guard = guards.owner(started.entry, READ, resolver.home, resolver.project)
-        fences = [*fences, guard] if guard else fences
-    files = assemble(grant, resolver, named, runtime, fences, ceiling)
+    moved = catalog.moves(os.environ, call.cwd, host.home)
+    asked = tuple(
+        move
+        for move in catalog.moves(call.environ, call.cwd, host.home)
+        if move not in moved and resolver.sees(move[1])
+    )
+    given = Given(fences, moved, asked, started.entry)
+    files = assemble(grant, resolver, named, runtime, given, parent.files if parent else None)
     files.entry = started.entry
     if (
         host.tier == "full"

@@ -3,10 +3,10 @@
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from sandbox.base import paths
-from sandbox.base.globs import is_glob, matches_name
+from sandbox.base.globs import is_glob, matches_name, parts_of
 from sandbox.errors import Refused
 from sandbox.linux import syscalls
 
@@ -93,7 +93,7 @@ def _is_direct(path: str) -> bool:
 
 
 def matches(folder: str, pattern: str, may_list: Sees = sees_all) -> list[str]:
-    """What `pattern` matches below `folder`. Dot files match, and `**` follows no symlink."""
+    """What `pattern` matches below `folder`. Dot files match. For `**`, see `Search`."""
     found, listed = [folder], 0
 
     def listing(place: str) -> list[os.DirEntry[str]]:
@@ -105,16 +105,8 @@ def matches(folder: str, pattern: str, may_list: Sees = sees_all) -> list[str]:
             )
         return entries(place) if may_list(place) else []
 
-    def with_subfolders(top: str) -> Iterator[str]:
-        waiting = [top]
-        while waiting:
-            yield (place := waiting.pop())
-            waiting += [item.path for item in listing(place) if item.is_dir(follow_symlinks=False)]
-
-    for part in pattern.split("/"):
-        if part == "**":
-            found = [place for top in paths.outermost(found) for place in with_subfolders(top)]
-        elif is_glob(part):
+    for part in parts_of(pattern):
+        if is_glob(part):
             found = [
                 item.path
                 for place in found

@@ -5,18 +5,21 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
 from sandbox.base import paths
 from sandbox.base.globs import is_glob
-from sandbox.base.tables import DATA_ROOT, table
+from sandbox.base.tables import DATA_ROOT
 from sandbox.errors import Refused
-from sandbox.grant.primitives import REPOSITORY, SCHEDULE, SELF_GRANT
-from sandbox.linux.rights import CHANGE, READ, WRITE
-from sandbox.plan import disk, git, guards
+from sandbox.grant.primitives import CREDENTIAL, REPOSITORY, SCHEDULE, SELF_GRANT
+from sandbox.linux.rights import CHANGE, READ, VISIBLE
+from sandbox.plan import catalog, disk, git
+from sandbox.plan.guards import Guard, Guards, glob_guard
 from sandbox.plan.redaction import redacted
 from sandbox.plan.resolve import Resolver
-from sandbox.plan.search import REDACTED_NAMES, search
-from sandbox.plan.view import DENY, Allowance, Fence, View, freeze, hide
+from sandbox.plan.runtime import is_system
+from sandbox.plan.search import Found, Search
+from sandbox.plan.view import DENY, Allowance, Fence, freeze, hide
 
 MAX_FENCES = 2_000
 PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
@@ -24,13 +27,35 @@ PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
 
 @dataclass
 class Survey:
-    """`fences` exist now. `absent` do not, so they can only be watched for."""
+    """`fences` exist now, and `absent` do not. `elsewhere` lie outside the run's reach."""
 
     fences: list[Fence] = field(default_factory=list)
     absent: list[Fence] = field(default_factory=list)
+    elsewhere: list[Fence] = field(default_factory=list)
+    # The file behind each fence of a secret, to tell afterwards whether it was replaced.
+    secrets: dict[Fence, tuple[int, int] | None] = field(default_factory=dict)
+    # What a caller or an earlier run could have pointed anywhere, so that `true` does not give it.
+    never_given: set[Fence] = field(default_factory=set)
+    # The fixed guards in the granted trees, and `deny`'s globs.
+    guards: list[Guard] = field(default_factory=list)
+    venvs: frozenset[str] = frozenset()
+    repositories: list[str] = field(default_factory=list)
     redacted: dict[str, bytes] = field(default_factory=dict)
     unsearched: list[str] = field(default_factory=list)
+    # The folders that are hidden because they cannot be searched.
+    closed: list[Fence] = field(default_factory=list)
+    # Guarded places that are not fenced, and folders whose symlinks were not all followed.
+    left_open: list[str] = field(default_factory=list)
     foreign: dict[str, int] = field(default_factory=dict)
+
+
+class Given(NamedTuple):
+    """What guards a run besides the table and its packet. `asked` are its caller's variables."""
+
+    fences: Sequence[Fence] = ()
+    moved: catalog.Moves = ()
+    asked: catalog.Moves = ()
+    entry: str | None = None
 
 
 @cache
@@ -56,124 +81,237 @@ class _Reach:
 
     def __init__(self, allowances: Iterable[Allowance], project: str | None) -> None:
         self._project = project
-        self._given: dict[str, int] = {}
+        self.given: dict[str, int] = {}
         for one in allowances:
-            self._given[one.path] = self._given.get(one.path, 0) | one.rights
-        self._above: set[str] = set()
-        for path in self._given:
-            while path != "/" and (path := paths.parent(path)) not in self._above:
-                self._above.add(path)
+            self.given[one.path] = self.given.get(one.path, 0) | one.rights
+        self.writes = any(rights & CHANGE for rights in self.given.values())
+        self.above: set[str] = set()
+        for path in self.given:
+            while path != "/" and (path := paths.parent(path)) not in self.above:
+                self.above.add(path)
 
     def rights(self, path: str) -> int:
         found = 0
         while path:
-            found |= self._given.get(path, 0)
+            found |= self.given.get(path, 0)
             if path == self._project:
                 return found
             path = path[: path.rfind("/")]
-        return found | self._given.get("/", 0)
+        return found | self.given.get("/", 0)
 
     def meets(self, fence: Fence) -> bool:
         """Whether the fence lies in an allowance, or above one."""
-        return fence.path in self._above or bool(self.rights(fence.path) & fence.rights)
+        return fence.path in self.above or bool(self.rights(fence.path) & fence.rights)
 
 
 class Surveyor:
-    """Surveys before a run, and again after it to find breaches. `extra` are the launcher's own."""
+    """Surveys before a run and after it. A nested run's keeps all that its `parent` fenced."""
 
     def __init__(
-        self, resolver: Resolver, deny: Sequence[str], extra: Iterable[Fence], trees: list[str]
+        self,
+        resolver: Resolver,
+        deny: Sequence[str],
+        trees: list[str],
+        given: Given,
+        parent: tuple[Survey, Guards, set[str]] | None = None,
     ) -> None:
-        self._resolver, self._deny, self._trees = resolver, deny, trees
-        self._extra = list(extra)
+        self._resolver, self._deny, self.trees = resolver, deny, trees
+        self.given, self._parent = given, parent
+        self.usual = catalog.of_host(resolver.home, resolver.project, given.moved)
+        self._asked = catalog.of_caller(resolver.home, resolver.project, given.asked)
 
     def survey(self, allowances: Iterable[Allowance]) -> Survey:
         reach = _Reach(allowances, self._resolver.zone)
-        found = search(self._trees, self._resolver.zone)
-        survey = Survey(unsearched=found.unsearched, foreign=found.foreign)
-        for fence in self._within(reach, found.notable):
-            (survey.fences if disk.mode_of(fence.path) else survey.absent).append(fence)
+        survey, found = self._survey(reach)
         if len(survey.fences) > MAX_FENCES:
             raise Refused(
                 f"deny: {len(survey.fences):,} paths would be hidden, past the limit of "
                 f"{MAX_FENCES:,}; deny their folder, or grant less"
             )
-        for path in self._may_hold_tokens(found.notable):
+        for path in self._may_hold_tokens(found.notable, survey):
             if reach.rights(path) & READ and (clean := redacted(path)) is not None:
+                survey.redacted[path] = clean
+        # Also what this run cannot read: it must not move those, nor the folders above them.
+        for path, clean in self._parent[0].redacted.items() if self._parent else ():
+            if reach.rights(path) and disk.mode_of(path):
                 survey.redacted[path] = clean
         return survey
 
-    def there_now(self, allowances: Iterable[Allowance]) -> list[Fence]:
-        zone = self._resolver.zone
-        found = self._within(_Reach(allowances, zone), search(self._trees, zone).notable)
-        return [fence for fence in found if disk.mode_of(fence.path)]
+    def there_now(self, allowances: Iterable[Allowance]) -> Survey:
+        return self._survey(_Reach(allowances, self._resolver.zone))[0]
 
-    def never_made(self, view: View) -> list[Fence]:
-        """The table's fixed paths that the child could create."""
-        resolver = self._resolver
-        fixed = guards.listed(resolver.home, resolver.project)
-        return [
-            fence
-            for folder, fences in fixed.items()
-            if view.rights(folder) & WRITE
-            for _, fence in fences
-            if not disk.mode_of(fence.path)
-        ]
+    def _survey(self, reach: _Reach) -> tuple[Survey, Found]:
+        resolver, search = self._resolver, Search(self._resolver.sees)
+        survey = Survey()
+        denied = list(self._denied(search, survey))
+        found = search.notable(self.trees, resolver.zone)
+        survey.unsearched, survey.foreign = found.unsearched, found.foreign
+        usual, asked = self.usual.locate(), self._asked.locate()
+        survey.left_open += self.usual.too_wide + self._asked.too_wide
+        for tree in paths.outermost(self.trees):
+            survey.guards += self.usual.within(tree) + self._asked.within(tree)
+        survey.guards += [one for one in usual.guards + asked.guards if reach.rights(one.folder)]
 
-    def _within(self, reach: _Reach, notable: list[str]) -> list[Fence]:
-        project = self._resolver.project
-        direct, linked = guards.present_apart(self._resolver.home, project)
-        wanted = [
-            *_with_targets(self._extra),
-            *_install_fences(),
-            *_with_targets(self._denied()),
-            *direct,
-            *_with_targets((*linked, *self._guarded(notable))),
-        ]
-        near = dict.fromkeys(filter(reach.meets, wanted))
-        return [fence for fence in near if not guards.is_lifted(fence, project)]
+        named = [*self._named(found.notable, reach, survey), *self._in_git(found, reach, survey)]
+        own = [*usual.direct, *_with_targets(usual.linked)]
+        own += self._behind_links(own, search, reach, survey)
+        named = list(_with_targets(named))
+        callers = list(_with_targets(asked.direct + asked.linked))
+        doubtful = callers + self._behind_links(named + callers, search, reach, survey)
+        doubtful += self._closed(found, search, reach, survey)
+        survey.never_given = {*doubtful} - {*own, *named}
+        wanted = [*_with_targets((*self.given.fences, *denied)), *_install_fences(), *own, *named]
+        if self._parent:
+            wanted += self._parent[0].fences + self._parent[0].absent
+            survey.never_given |= self._parent[0].never_given
+        self._sort(wanted + doubtful, reach, survey)
+        return survey, found
 
-    def _denied(self) -> Iterator[Fence]:
+    def _sort(self, wanted: list[Fence], reach: _Reach, survey: Survey) -> None:
+        hidden: dict[str, str] = {}
+        for fence in dict.fromkeys(wanted):
+            if not reach.meets(fence):
+                survey.elsewhere.append(fence)
+            elif fence.rights == CHANGE and self._holds_checkout(fence.path):
+                others = [
+                    item.path for item in disk.entries(fence.path) if item.name != "worktrees"
+                ]
+                self._sort([fence._replace(path=path) for path in others], reach, survey)
+            elif fence in survey.never_given and _lies_in_other_kind(fence, hidden):
+                # The innermost fence decides, so this one would open a part of the outer one.
+                continue
+            elif identity := disk.identity(fence.path):
+                survey.fences.append(fence)
+                if fence.rights & READ:
+                    hidden.setdefault(fence.path, fence.primitive)
+                    survey.secrets[fence] = identity
+            else:
+                survey.absent.append(fence)
+
+    def _holds_checkout(self, folder: str) -> bool:
+        """Agents keep their checkouts below their settings, as in `.claude/worktrees/fix`."""
+        return paths.below(self._resolver.project, f"{folder}/worktrees")
+
+    def _denied(self, search: Search, survey: Survey) -> Iterator[Fence]:
         for pattern in self._deny:
-            found = self._resolver.expand(pattern)
-            for path in paths.outermost(found) if is_glob(pattern) else found:
-                yield hide(path, DENY)
+            literal = self._resolver.absolute(pattern)
+            start = "/" if pattern.startswith("/") else self._resolver.project
+            guard = glob_guard(start, pattern, VISIBLE, DENY)
+            if not guard.pattern:
+                yield hide(guard.folder if is_glob(pattern) else literal, DENY)
+                continue
+            # A path that exists as written, such as `[id].js`, is no glob.
+            if self._resolver.sees(literal) and disk.mode_of(literal):
+                yield hide(literal, DENY)
+                continue
+            survey.guards.append(guard)
+            matches = search.matches(guard.folder, "/".join(guard.pattern))
+            yield from (hide(path, DENY) for path in paths.outermost(matches))
 
-    def _guarded(self, notable: list[str]) -> Iterator[Fence]:
-        home, project = self._resolver.home, self._resolver.project
-        if not self._trees:
+    def _named(self, notable: list[str], reach: _Reach, survey: Survey) -> Iterator[Fence]:
+        project = self._resolver.project
+        # A grant can start at or below a guarded name, where no search from it would meet that.
+        starts = [*self.trees, *filter(None, [self.given.entry])]
+        above = {place for start in starts for place in (start, *paths.ancestors(start))}
+        places = [*notable, *sorted(above - {project, *paths.ancestors(project)})]
+        survey.venvs = frozenset(
+            path
+            for path in (*places, *reach.above)
+            if "/.env" in path and catalog.is_venv(path) and self._parent_reads(path)
+        )
+        guards = Guards(catalog.SEARCHED, self._resolver.zone, exempt=survey.venvs)
+        for place in places:
+            yield from guards.fences_at(place)
+            for name in catalog.GUARDED_INSIDE.get(paths.name(place), ()):
+                # Behind a symlink the name is another, so no guard would match it there.
+                if os.path.islink(place) or disk.mode_of(f"{place}/{name}"):
+                    yield from guards.fences_at(f"{place}/{name}")
+
+    def _parent_reads(self, path: str) -> bool:
+        return not (self._parent and self._parent[1].refused(path, self._parent[2].__contains__))
+
+    def _in_git(self, found: Found, reach: _Reach, survey: Survey) -> Iterator[Fence]:
+        if not self.trees:
             return
+        project, home = self._resolver.project, self._resolver.home
         own = git.directories(project) if self._resolver.zone else []
-        if self._resolver.zone:
-            yield freeze(
-                f"{project}/.git", SCHEDULE if own and own != [f"{project}/.git"] else REPOSITORY
-            )
-        for directory in own:
-            yield freeze(directory, REPOSITORY)
-            yield from (freeze(path, SCHEDULE) for path in git.runs_later(directory, project, home))
-        # A grant can start below a guarded name, where no search from the grant would meet it.
-        above = {place for tree in self._trees for place in paths.ancestors(tree)}
-        above -= {project, *paths.ancestors(project)}
-        for path in (*notable, *above):
-            if paths.name(path) != ".git":
-                yield from filter(None, [guards.fence_by_name(path)])
-            elif disk.is_folder(path) and path not in own:
-                later = git.runs_later(path, paths.parent(path), home)
-                yield from (freeze(place, SCHEDULE) for place in later)
-            elif path != f"{project}/.git":
+        entry = f"{project}/.git"
+        if self._resolver.zone and disk.mode_of(entry):
+            yield freeze(entry, SCHEDULE if own and own != [entry] else REPOSITORY)
+        yield from (freeze(directory, REPOSITORY) for directory in own)
+        above = {place for tree in self.trees for place in (tree, *paths.ancestors(tree))}
+        others = {path for path in (*found.notable, *above) if path.endswith("/.git")}
+        worktrees = dict.fromkeys(own, project)
+        for path in sorted(others - {entry, *own, *paths.ancestors(project)}):
+            if disk.is_folder(path):
+                worktrees[path] = paths.parent(path)
+            elif disk.mode_of(path):
                 yield freeze(path, SCHEDULE)
+        moved = (*self.given.moved, *self.given.asked)
+        configs = catalog.git_configs(home, moved) if reach.writes else ()
+        shared = git.shared_settings(configs, home)
+        yield from (freeze(value, SCHEDULE) for key, value in shared if key == "included")
+        for directory, worktree in worktrees.items():
+            survey.repositories += git.with_modules(directory)
+            later = git.runs_later(directory, worktree, home, shared)
+            yield from (freeze(path, SCHEDULE) for path in later)
 
-    def _may_hold_tokens(self, notable: list[str]) -> Iterator[str]:
-        if not self._trees:
+    def _behind_links(
+        self, fences: list[Fence], search: Search, reach: _Reach, survey: Survey
+    ) -> list[Fence]:
+        """What the symlinks inside guarded folders lead to."""
+        waiting = dict.fromkeys(fences if self.trees else ())
+        seen, behind, resolver = set(waiting), [], self._resolver
+        while waiting:
+            folder, rights, primitive = waiting.popitem()[0]
+            is_moot = primitive == REPOSITORY or not (rights & READ or reach.writes)
+            if is_moot or is_system(folder) or not disk.is_folder(folder):
+                continue
+            inside = search.links_in(folder)
+            survey.left_open += [f"{folder}/**"] if inside.is_cut else []
+            for link, target in inside.links:
+                if target.startswith(("/usr/", "/lib/", "/dev/")) and ".." not in target:
+                    continue
+                for fence in _with_targets([Fence(link, rights, primitive)]):
+                    path = fence.path
+                    if fence in seen or paths.within(path, folder) or is_system(path):
+                        continue
+                    seen.add(fence)
+                    if paths.within(resolver.project, path) or paths.within(resolver.home, path):
+                        survey.left_open.append(link)
+                    elif len(seen) <= MAX_FENCES * 2:
+                        behind.append(fence)
+                        waiting[fence] = None
+                    else:
+                        survey.left_open.append(f"{folder}/**")
+        return behind
+
+    def _closed(self, found: Found, search: Search, reach: _Reach, survey: Survey) -> list[Fence]:
+        """A folder that cannot be searched is hidden whole, unless the grant names it."""
+        closed = dict.fromkeys(found.closed, CREDENTIAL) | dict.fromkeys(search.closed, DENY)
+        fences = []
+        for path, primitive in closed.items():
+            if path in reach.given or path in reach.above or not reach.rights(path) & READ:
+                survey.unsearched.append(path)
+            else:
+                fences.append(hide(path, primitive))
+        survey.closed = fences
+        return fences
+
+    def _may_hold_tokens(self, notable: list[str], survey: Survey) -> Iterator[str]:
+        if not self.trees:
             return
-        resolver = self._resolver
-        named = [path for path in notable if paths.name(path) in REDACTED_NAMES]
-        named += [resolver.absolute(path) for path in table("guards")["redacted"]["paths"]]
-        repositories = [path for path in notable if paths.name(path) == ".git"]
-        for directory in {*repositories, *git.directories(resolver.project)}:
-            later = git.runs_later(directory, paths.parent(directory), resolver.home)
-            named += [path for path in later if not path.endswith(("hooks", "dir"))]
+        home, moved = self._resolver.home, (*self.given.moved, *self.given.asked)
+        named = [path for path in (*notable, *self.trees) if catalog.is_redacted(path)]
+        named += catalog.redacted_paths(home, moved)
+        for directory in survey.repositories:
+            named += git.configs(directory, home)
         yield from {os.path.realpath(path) for path in named if os.access(path, os.F_OK)}
+
+
+def _lies_in_other_kind(fence: Fence, hidden: dict[str, str]) -> bool:
+    outer = (hidden.get(place) for place in (fence.path, *paths.ancestors(fence.path)))
+    return any(kind not in (None, fence.primitive) for kind in outer)
 
 
 def _with_targets(fences: Iterable[Fence]) -> Iterator[Fence]:

@@ -2,17 +2,19 @@
 
 import stat
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 from sandbox.base import paths
-from sandbox.base.globs import is_glob
+from sandbox.base.globs import ANY_PARTS
 from sandbox.errors import Refused
 from sandbox.grant import primitives as p
 from sandbox.grant.instances import ALL, VARIABLE
 from sandbox.grant.model import Grant
 from sandbox.linux.rights import CHANGE, DELETE, EXECUTE, READ, VISIBLE, WRITE
-from sandbox.plan import disk, git, guards
-from sandbox.plan.fences import Survey, Surveyor
+from sandbox.plan import catalog, disk, git
+from sandbox.plan.fences import Given, Survey, Surveyor
+from sandbox.plan.guard_table import Row, table_of
+from sandbox.plan.guards import Guard, Guards
 from sandbox.plan.resolve import Resolver
 from sandbox.plan.runtime import Runtime
 from sandbox.plan.view import DENY, Allowance, Fence, View, freeze
@@ -30,20 +32,31 @@ RIGHTS = {
 }
 GUARDED = (p.CREDENTIAL, p.HISTORY, p.BROWSING, p.SCHEDULE)
 GIT_DIRECTORY = ".git"
+_REPOSITORIES = (ANY_PARTS, GIT_DIRECTORY)
+_MAX_TREES_APART = 32
 
 
 @dataclass
 class Files:
-    """`creates` maps each missing path that is made before the run to whether it is a file."""
+    """`creates` maps each missing path that is made before the run to whether it is a file.
+
+    `made` grows during the run: the guarded paths that it, or a run nested with it, made its own,
+    and the folders that it moved to where other guards stand.
+    """
 
     view: View
     granted: list[Allowance]
     runtime: Runtime
     surveyor: Surveyor
     survey: Survey
+    guards: Guards
+    table: tuple[Row, ...]
     creates: dict[str, bool]
-    redacted: dict[str, bytes] = field(default_factory=dict)
+    redacted: dict[str, bytes]
+    made: set[str]
     entry: str | None = None
+    # Whether a cell holds `table`. If none does, only what was there at launch is guarded.
+    held_by_name: bool = False
 
     def exists(self, path: str) -> bool:
         return path in self.creates or bool(disk.mode_of(path))
@@ -90,7 +103,8 @@ def named_allowances(grant: Grant, resolver: Resolver) -> tuple[list[Allowance],
         allowances += [Allowance(path, VISIBLE, p.REPOSITORY, GIT_DIRECTORY) for path in found]
         if found and found != [pointer := f"{resolver.project}/.git"]:
             allowances.append(Allowance(pointer, READ, p.REPOSITORY, GIT_DIRECTORY))
-        resolver.warnings += [] if found else [f"{p.REPOSITORY}: the project has no git directory"]
+        if not found and p.WRITE_PROJECT not in grant.primitives:
+            resolver.warnings.append(f"{p.REPOSITORY}: the project has no git directory")
     return allowances, creates
 
 
@@ -99,78 +113,110 @@ def assemble(
     resolver: Resolver,
     named: tuple[list[Allowance], dict[str, bool]],
     runtime: Runtime,
-    extra: Iterable[Fence],
-    ceiling: View | None,
+    given: Given,
+    parent: Files | None,
 ) -> Files:
     granted, creates = list(named[0]), dict(named[1])
     trees = [one.path for one in granted]
-    granted += _all_of(grant, guards.present(resolver.home, resolver.project))
-    surveyor = Surveyor(resolver, grant.deny, extra, trees)
+    inherited = (parent.survey, parent.guards, parent.made) if parent else None
+    surveyor = Surveyor(resolver, grant.deny, trees, given, inherited)
+    if any(ALL in grant.instances(primitive) for primitive in GUARDED):
+        usual = surveyor.usual.locate()
+        granted += _all_of(grant, usual.direct + usual.linked)
     survey = surveyor.survey([*granted, *runtime.allowances])
-    holding_tokens = [Fence(path, READ, p.CREDENTIAL) for path in survey.redacted]
-    granted = list(dict.fromkeys(granted + list(_all_of(grant, survey.fences + holding_tokens))))
+    of_a_kind = [fence for fence in survey.fences if fence not in survey.never_given]
+    of_a_kind += [Fence(path, READ, p.CREDENTIAL) for path in survey.redacted]
+    granted = list(dict.fromkeys(granted + list(_all_of(grant, of_a_kind))))
     credentials = View([one for one in granted if one.primitive == p.CREDENTIAL], (), None)
     redacted = {
-        path: text for path, text in survey.redacted.items() if not credentials.rights(path)
+        path: text
+        for path, text in survey.redacted.items()
+        if not credentials.rights(path) or (parent and path in parent.redacted)
     }
 
+    guards = _guards(grant, resolver, granted, surveyor, survey, parent)
     # What is about to be made will exist, so it can be fenced like the rest.
-    fences = survey.fences + [
-        fence for fence in survey.absent if any(paths.within(new, fence.path) for new in creates)
-    ]
+    fences = survey.fences + [fence for new in creates if (fence := guards.guard_at(new, WRITE))]
     fences += [freeze(path, p.SELF_GRANT) for path in redacted]
-    view = View([*granted, *runtime.allowances], fences, resolver.zone, ceiling)
+    allowances = [*granted, *runtime.allowances]
+    view = View(allowances, fences, resolver.zone, parent.view if parent else None)
+    opened = [*(one.path for one in allowances), *survey.repositories]
+    guards = replace(guards, view=view, openings=_openings(opened, granted, guards, view, parent))
     for one in named[0]:
-        _refuse_fenced(one, view, resolver, is_new=one.path in creates)
+        _refuse_fenced(one, guards, view, resolver, is_new=one.path in creates)
     creates = {path: is_file for path, is_file in creates.items() if view.rights(path) & WRITE}
     for one in runtime.allowances:
         # A rule needs a folder to hold on to, even if its programs come later.
-        if one.rights == EXECUTE and view.rights(one.path) & WRITE and not disk.mode_of(one.path):
+        is_missing = one.rights == EXECUTE and view.rights(one.path) & WRITE
+        if is_missing and not disk.mode_of(one.path) and not guards.refused(one.path):
             creates.setdefault(one.path, False)
+    resolver.warnings += [
+        f"{resolver.shown(fence.path)} cannot be searched for guarded names, so it is hidden"
+        for fence in survey.closed
+        if not view.rights(fence.path) & READ
+    ]
     redacted = {path: text for path, text in redacted.items() if view.rights(path) & READ}
-    return Files(view, granted, runtime, surveyor, survey, creates, redacted)
+    made = parent.made if parent else set()
+    table = table_of(guards)
+    return Files(view, granted, runtime, surveyor, survey, guards, table, creates, redacted, made)
 
 
-def unfenced(files: Files, grant: Grant, resolver: Resolver) -> list[str]:
-    """Guarded and denied paths that the child could make or meet, and that nothing fences."""
-    view, shown = files.view, resolver.shown
-    absent = [one for one in files.survey.absent if view.rights(one.path) & one.rights]
-    found = {shown(one.path) for one in (*absent, *files.surveyor.never_made(view))}
-    found -= {shown(path) for path in files.creates}
-    names = "**/{" + ",".join([*guards.GUARDED_NAMES, ".git/hooks", ".git/config"]) + "}"
-    open_trees = [path for path in files.survey.unsearched if view.rights(path) & VISIBLE]
-    for tree in paths.outermost(one.path for one in files.granted if one.rights & WRITE):
-        if view.rights(tree) & WRITE and (disk.is_folder(tree) or files.creates.get(tree) is False):
-            open_trees.append(tree)
-            found |= {pattern for pattern in grant.deny if is_glob(pattern)}
-            found |= (
-                {".env"} if tree == resolver.zone and not files.exists(f"{tree}/.env") else set()
-            )
-    return sorted(found | {paths.join(shown(tree), names) for tree in open_trees})
+def _guards(
+    grant: Grant,
+    resolver: Resolver,
+    granted: list[Allowance],
+    surveyor: Surveyor,
+    survey: Survey,
+    parent: Files | None,
+) -> Guards:
+    writable = paths.outermost(one.path for one in granted if one.rights & CHANGE)
+    rules = [*survey.guards, *map(Guard.of, survey.absent)]
+    rules += catalog.NAMED + catalog.IN_GIT if surveyor.trees else ()
+    for tree in writable if len(writable) <= _MAX_TREES_APART else ("/",):
+        if not resolver.in_project(tree) or p.REPOSITORY in grant.primitives:
+            rules.append(Guard(tree, _REPOSITORIES, CHANGE, p.REPOSITORY, may_own=True))
+    if p.REPOSITORY not in grant.primitives:
+        inside = [one.path for one in granted if one.rights & CHANGE]
+        inside = paths.outermost(filter(resolver.in_project, inside))
+        for tree in inside if len(inside) <= _MAX_TREES_APART else (resolver.project,):
+            rules.append(Guard(tree, _REPOSITORIES, CHANGE, p.REPOSITORY))
+    rules += parent.guards.rules if parent else ()
+    at_stake = VISIBLE if writable else READ
+    lifts = [Fence("/", RIGHTS[kind], kind) for kind in GUARDED if ALL in grant.instances(kind)]
+    lifts += [
+        Fence(one.path, one.rights, one.primitive)
+        for one in granted
+        if one.primitive in GUARDED and one.instance != ALL
+    ]
+    others = [*map(Guard.of, survey.elsewhere), *surveyor.usual.guards]
+    others += catalog.NAMED + catalog.IN_GIT
+    if resolver.zone:
+        others.append(Guard(f"{resolver.zone}/.git", (), CHANGE, p.REPOSITORY))
+        for directory in git.directories(resolver.zone):
+            # A linked worktree's is read under that primitive too.
+            rights = () if resolver.in_project(directory) else (READ, CHANGE)
+            others += [Guard(directory, (), some, p.REPOSITORY) for some in rights]
+    return Guards(
+        tuple(dict.fromkeys(guard for guard in rules if guard.rights & at_stake)),
+        resolver.zone,
+        tuple(others),
+        survey.venvs,
+        tuple(lifts),
+    )
 
 
-def breaches(files: Files, resolver: Resolver) -> list[tuple[str, str]]:
-    """(primitive, path) for each guarded or denied path that is there now and was not fenced."""
-    view = files.view
-    if not any(rights & WRITE for rights in view.regions.values()):
-        return []
-    before = {fence.path for fence in files.survey.fences} | set(files.creates)
-    found = {}
-    for fence in files.surveyor.there_now(files.granted):
-        givers = view.grantors(fence.path).get(WRITE, [])
-        if (
-            fence.path not in before
-            and givers
-            and fence.primitive not in [g.primitive for g in givers]
-        ):
-            is_granted = fence.primitive in {
-                one.primitive for one in files.granted if one.instance == ALL
-            }
-            if not is_granted or fence.rights != CHANGE:
-                found[fence.path] = (
-                    givers[0].primitive if fence.primitive == DENY else fence.primitive
-                )
-    return [(found[path], resolver.shown(path)) for path in paths.outermost(found)]
+def _openings(
+    places: list[str], granted: list[Allowance], guards: Guards, view: View, parent: Files | None
+) -> dict[str, int]:
+    """Where the View gives what the guard of a folder above would take by its name."""
+    lifting = {one.path for one in granted if one.primitive in (*GUARDED, p.REPOSITORY)}
+    found: dict[str, int] = {}
+    for path in places if guards.rules else ():
+        if path in lifting or catalog.has_guarded_name(path):
+            rights = guards.refused(path) & view.rights(path)
+            rights &= ~parent.guards.refused(path, parent.made.__contains__) if parent else VISIBLE
+            found |= {path: rights} if rights else {}
+    return found
 
 
 def _all_of(grant: Grant, fences: Iterable[Fence]) -> Iterator[Allowance]:
@@ -192,12 +238,14 @@ def _refuse_misnamed(one: Allowance, resolver: Resolver) -> None:
         )
 
 
-def _refuse_fenced(one: Allowance, view: View, resolver: Resolver, *, is_new: bool) -> None:
+def _refuse_fenced(
+    one: Allowance, guards: Guards, view: View, resolver: Resolver, *, is_new: bool
+) -> None:
     """A path that is named and cannot be given is refused, never skipped. `deny` may hide one."""
     right = one.rights & -one.rights
     fence = view.fence(one.path, right)
-    if fence is None and (is_new or one.primitive == p.SCHEDULE):
-        fence = guards.owner(one.path, right, resolver.home, resolver.project)
+    if fence is None and one.primitive == p.SCHEDULE:
+        fence = guards.guard_at(one.path, right)
     where = f"grant: {one.primitive}: {one.instance}"
     is_in_git = paths.within(paths.parent(one.path), f"{resolver.project}/.git")
     if fence is None and one.primitive == p.SCHEDULE and not is_in_git:

@@ -1,126 +1,168 @@
-"""The table of guarded paths in `policies/guards.toml`, as fences on this host."""
+"""The one meaning of "guarded": which guard, if any, stands at a path. No I/O.
 
-import os
-from collections.abc import Iterator
-from functools import lru_cache
-from stat import S_ISLNK
+A fence is a guard's match on the disk. A guard also holds for a path that is not there yet.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from sandbox.base import paths
-from sandbox.base.globs import is_among, matches_name
+from sandbox.base.globs import ANY_PARTS, any_of, is_among, is_glob, matches_path, parts_of
 from sandbox.base.tables import table
-from sandbox.linux.rights import CHANGE, VISIBLE
-from sandbox.plan import disk
-from sandbox.plan.view import Fence
+from sandbox.plan.view import Fence, View, deciding
 
-_GUARDS = table("guards")["guards"]
-_RIGHTS = {"hide": VISIBLE, "freeze": CHANGE}
-GUARDED_NAMES: list[str] = [name for guard in _GUARDS for name in guard.get("names", ())]
-
-
-def fence_by_name(path: str) -> Fence | None:
-    """The fence that `path` gets for its name alone, wherever it lies."""
-    name = paths.name(path)
-    for guard in _GUARDS:
-        if is_among(name, guard.get("names", ())) and not is_among(name, guard.get("except", ())):
-            # `.env` is also a common name for a virtual environment.
-            is_venv = name.startswith(".env") and disk.mode_of(f"{path}/pyvenv.cfg")
-            return None if is_venv else Fence(path, _RIGHTS[guard["fence"]], guard["primitive"])
-    return None
+# The kinds of package folder that `policies/guards.toml` lists.
+INSTALLED, UNPACKED = 1, 2
+PACKAGES = {
+    kind: [(ANY_PARTS, *parts_of(name)) for name in table("guards")["packages"][key]]
+    for kind, key in ((INSTALLED, "installed"), (UNPACKED, "unpacked"))
+}
 
 
-@lru_cache(maxsize=64)
-def listed(home: str, project: str) -> dict[str, list[tuple[str, Fence]]]:
-    """The table's fixed paths, present or not, as (last part, fence) by their folder."""
-    by_folder: dict[str, list[tuple[str, Fence]]] = {}
-    for guard in _GUARDS:
-        for entry in guard["paths"]:
-            path = home.rstrip("/") + entry[1:] if entry[0] == "~" else os.path.join(project, entry)
-            fence = Fence(path, _RIGHTS[guard["fence"]], guard["primitive"])
-            by_folder.setdefault(paths.parent(path), []).append((paths.name(path), fence))
-    return by_folder
+class Guard(NamedTuple):
+    """Takes `rights` at and below each match of `pattern` in `folder`, which is no glob."""
+
+    folder: str
+    pattern: tuple[str, ...]
+    rights: int
+    primitive: str
+    # Names that look alike and are not guarded.
+    excepts: tuple[str, ...] = ()
+    # The kinds of package folder in which it does not count.
+    spared_in: int = 0
+    # Whether a run may make such a path where there is none, and then use what it made.
+    may_own: bool = False
+
+    @classmethod
+    def of(cls, fence: Fence) -> "Guard":
+        return cls(fence.path, (), fence.rights, fence.primitive)
+
+    def matches(self, place: str) -> bool:
+        if not paths.within(place, self.folder) or is_among(paths.name(place), self.excepts):
+            return False
+        return is_match(self.pattern, paths.relative(place, self.folder))
 
 
-def owner(path: str, right: int, home: str, project: str) -> Fence | None:
-    """The innermost guard of `right` at `path` by the table alone, outside every grant."""
-    fixed = listed(home, project)
-    for place in (path, *paths.ancestors(path)):
+def glob_guard(folder: str, pattern: str, rights: int, primitive: str) -> Guard:
+    """The pattern's plain start goes to the folder, and a last `**` adds nothing."""
+    parts = parts_of(pattern)
+    while parts and parts[-1] == ANY_PARTS:
+        parts.pop()
+    while parts and not is_glob(parts[0]):
+        folder = paths.join(folder, parts.pop(0))
+    return Guard(folder, tuple(parts), rights, primitive)
+
+
+def is_match(pattern: tuple[str, ...], relative: str) -> bool:
+    """Whether `relative` itself is a match, and not only below one."""
+    # No name holds a NUL, so with one as the last part nothing below a match counts.
+    return matches_path("/".join((*pattern, "\0")), f"{relative}/\0")
+
+
+class _Index:
+    def __init__(self, guards: Iterable[Guard]) -> None:
+        self._by_path: dict[str, list[Guard]] = {}
+        self._by_name: dict[str, list[Guard]] = {}
+        for guard in guards:
+            if guard.pattern:
+                self._by_name.setdefault(guard.pattern[-1], []).append(guard)
+            else:
+                self._by_path.setdefault(guard.folder, []).append(guard)
+        self._globs = tuple(filter(is_glob, self._by_name))
+
+    def at(self, place: str) -> list[Guard]:
         name = paths.name(place)
-        found = [
-            fence for last, fence in fixed.get(paths.parent(place), ()) if matches_name(last, name)
-        ]
-        for fence in (*found, fence_by_name(place)):
-            if (
-                fence
-                and fence.rights & right
-                and not is_lifted(fence._replace(path=place), project)
-            ):
-                return fence._replace(path=place)
-    return None
+        lasts = [name]
+        if any_of(self._globs).match(name):
+            lasts += [last for last in self._globs if last != name]
+        named = [guard for last in lasts for guard in self._by_name.get(last, ())]
+        return self._by_path.get(place, []) + [guard for guard in named if guard.matches(place)]
 
 
-def is_lifted(fence: Fence, project: str) -> bool:
-    """Agents keep their checkouts below their settings, as in `.claude/worktrees/fix`."""
-    return fence.rights == CHANGE and paths.below(project, f"{fence.path}/worktrees")
+_index = lru_cache(maxsize=64)(_Index)
+_PACKAGE_FOLDERS = _Index(
+    Guard("/", pattern, 0, "", spared_in=kind) for kind in PACKAGES for pattern in PACKAGES[kind]
+)
 
 
-class _Listing(NamedTuple):
-    """Of one folder: its subfolders that lead to fixed paths, and those paths, by kind."""
+@dataclass(frozen=True)
+class Guards:
+    """One run's guards. No name above `project` counts inside it.
 
-    folders: list[str]
-    plain: list[Fence]
-    symlinks: list[Fence]
+    The cell matches `rules`. `others` need no matching: they are fenced, or out of the run's reach.
+    `exempt` paths only look guarded, as a virtual environment called `.env` does.
+    At and below its path, each of `lifts` takes its rights back from its own primitive's guards.
+    `openings` are granted paths below a guarded one, with the rights that the View gives there.
+    """
 
+    rules: tuple[Guard, ...]
+    project: str | None = None
+    others: tuple[Guard, ...] = ()
+    exempt: frozenset[str] = frozenset()
+    lifts: tuple[Fence, ...] = ()
+    openings: Mapping[str, int] = field(default_factory=dict)
+    view: View | None = None
 
-_listings: dict[tuple[str, str, str], tuple[disk.Stamp | None, _Listing]] = {}
+    def guard_at(self, path: str, right: int) -> Fence | None:
+        """The guard that decides `right` at `path`, present or not, granted or not."""
+        if self.view and (fence := self.view.fence(path, right)):
+            return fence
+        above: list[Fence] = []
+        for place, guards in self._along(path, self._everything):
+            above = [Fence(place, one.rights, one.primitive) for one in guards] + (
+                above if place != self.project else []
+            )
+        return deciding(above, right)
 
+    def fences_at(self, place: str) -> list[Fence]:
+        """The fences that `place` gets for its own name, once it exists."""
+        if not self._rules.at(place):
+            return []
+        *_, (_, guards) = self._along(place, self._rules)
+        return [Fence(place, one.rights, one.primitive) for one in guards]
 
-def present(home: str, project: str) -> Iterator[Fence]:
-    """The fixed paths that exist now, as they are spelled."""
-    for fences in present_apart(home, project):
-        yield from fences
+    def refused(self, path: str, is_own: Callable[[str], bool] = lambda _: False) -> int:
+        """The rights that the cell must refuse at `path` by its name."""
+        refused = 0
+        for place, guards in self._along(path, self._rules):
+            refused = 0 if place == self.project else refused
+            for guard in guards:
+                if not (guard.may_own and is_own(place)):
+                    refused |= guard.rights & ~self.lifted(place, guard.primitive)
+            refused &= ~self.openings.get(place, 0)
+        return refused
 
+    def lifted(self, place: str, primitive: str) -> int:
+        rights = 0
+        for lift in self.lifts:
+            if lift.primitive == primitive and paths.within(place, lift.path):
+                rights |= lift.rights
+        return rights
 
-def present_apart(home: str, project: str) -> tuple[list[Fence], list[Fence]]:
-    """Those with no symlink on the way, and the others."""
-    if len(_listings) > 10_000:
-        _listings.clear()
-    direct: list[Fence] = []
-    linked: list[Fence] = []
-    waiting = [("/", direct)]
-    for folder, into in waiting:
-        try:
-            status = os.lstat(folder)
-            if S_ISLNK(status.st_mode):
-                status, into = os.stat(folder), linked
-        except OSError:
-            continue
-        stamp, key = disk.stamp_of(status), (folder, home, project)
-        known, found = _listings.get(key, (None, None))
-        if not (found and stamp and stamp == known):
-            found = _list(folder, home, project)
-            _listings[key] = stamp, found
-        into += found.plain
-        linked += found.symlinks
-        for one in found.folders:
-            waiting.append((one, into))
-    return direct, linked
+    def _along(self, path: str, index: _Index) -> Iterator[tuple[str, list[Guard]]]:
+        """From the top down to `path`: each place, with the guards that match that very place."""
+        place, packages = "", 0
+        for name in parts_of(path):
+            place = f"{place}/{name}"
+            if place == self.project:
+                packages = 0
+                yield place, []
+                continue
+            guards = [
+                guard
+                for guard in index.at(place)
+                if not (guard.spared_in & packages or (guard.may_own and place in self.exempt))
+            ]
+            yield place, guards
+            for folder in _PACKAGE_FOLDERS.at(place):
+                packages |= folder.spared_in
 
+    @cached_property
+    def _rules(self) -> _Index:
+        return _index(self.rules)
 
-def _list(folder: str, home: str, project: str) -> _Listing:
-    found = _Listing([one for one in _ways(home, project)[folder] if disk.mode_of(one)], [], [])
-    for last, fence in listed(home, project).get(folder, ()):
-        for path in disk.matches(folder, last):
-            into = found.symlinks if S_ISLNK(disk.mode_of(path)) else found.plain
-            into.append(fence._replace(path=path))
-    return found
-
-
-@lru_cache(maxsize=64)
-def _ways(home: str, project: str) -> dict[str, list[str]]:
-    """Each folder on the way to a fixed path, with the next ones."""
-    folders = {one for last in listed(home, project) for one in (last, *paths.ancestors(last))}
-    ways: dict[str, list[str]] = {folder: [] for folder in folders}
-    for folder in sorted(folders - {"/"}):
-        ways[paths.parent(folder)].append(folder)
-    return ways
+    @cached_property
+    def _everything(self) -> _Index:
+        return _index(self.others + self.rules)

@@ -10,7 +10,7 @@ from sandbox.grant.model import Grant, amounts_to
 from sandbox.grant.variables import looks_secret
 from sandbox.linux import landlock
 from sandbox.linux.rights import CHANGE, DELETE, EXECUTE, READ, WRITE
-from sandbox.plan.files import GUARDED, Files, plain_primitive
+from sandbox.plan.files import GIT_DIRECTORY, GUARDED, Files, plain_primitive
 from sandbox.plan.resolve import UNIX, Resolver
 from sandbox.plan.view import DENY, Allowance, Fence
 
@@ -27,6 +27,9 @@ def held(grant: Grant, files: Files, resolver: Resolver, passed: Mapping[str, st
             found[primitive] = {shown_endpoint(instance, resolver) for instance in named}
         elif primitive == p.SIGNING:
             found[primitive] = set(map(resolver.shown, named))
+        elif primitive == p.REPOSITORY and p.WRITE_PROJECT in found:
+            # It may make one.
+            found.setdefault(primitive, set()).add(GIT_DIRECTORY)
         elif ALL in named and (primitive in GUARDED or primitive == p.EXECUTE):
             found.setdefault(primitive, set()).add(ALL)
     for name, value in passed.items():

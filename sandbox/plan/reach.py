@@ -10,8 +10,9 @@ from sandbox.base import paths
 from sandbox.grant import primitives as p
 from sandbox.grant.variables import looks_secret
 from sandbox.linux.processes import read_proc
-from sandbox.plan import disk, guards, programs, sockets
+from sandbox.plan import catalog, disk, programs, sockets
 from sandbox.plan.fences import PACKAGE
+from sandbox.plan.guards import Guards
 from sandbox.plan.resolve import Resolver
 
 _FRESH_SECONDS = 2
@@ -71,11 +72,18 @@ def _open_paths(
     checks += [(p.SIGNING, path, os.W_OK) for path in sockets.agents(environ, home)]
     # A start-up file or an agent's settings can be made where there is none yet.
     checks += [(p.SCHEDULE, home, os.W_OK), (p.SELF_GRANT, project, os.W_OK)]
-    fences = list(guards.present(home, project))
+    fixed = catalog.of_host(home, project, catalog.moves(os.environ, project, home)).locate()
+    fences = fixed.direct + fixed.linked
     if resolver.zone:
         checks += [(p.READ_PROJECT, project, os.R_OK), (p.WRITE_PROJECT, project, os.W_OK)]
         checks.append((p.REPOSITORY, f"{project}/.git", os.W_OK))
-        fences += filter(None, map(guards.fence_by_name, disk.matches(project, ".env*")))
+        named = Guards(catalog.NAMED, project)
+        fences += [
+            fence
+            for path in disk.matches(project, ".env*")
+            if not catalog.is_venv(path)
+            for fence in named.fences_at(path)
+        ]
     for fence in fences:
         is_hidden = fence.primitive in (p.CREDENTIAL, p.HISTORY, p.BROWSING)
         checks.append((fence.primitive, fence.path, os.R_OK if is_hidden else os.W_OK))

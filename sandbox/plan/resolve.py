@@ -25,6 +25,7 @@ from sandbox.grant.primitives import (
 )
 from sandbox.grant.spelling import project_path
 from sandbox.plan import disk
+from sandbox.plan.search import Search
 
 UNIX = "unix:"
 CHANGING = (WRITE_PROJECT, WRITE_HOST, DELETE_HOST, SCHEDULE)
@@ -37,6 +38,7 @@ class Resolver:
         self.project, self.home, self.sees = project, home, sees
         # A folder that holds the whole home is not a project, whatever the caller's directory is.
         self.zone = None if paths.within(home, project) else project
+        self._search = Search(sees)
         self.links: dict[str, str] = {}
         self.warnings: list[str] = []
 
@@ -98,7 +100,7 @@ class Resolver:
         if not is_glob(path) or (self.sees(literal) and disk.mode_of(literal)):
             return [literal]
         folder, pattern = self._split_glob(path)
-        return disk.matches(folder, pattern, self.sees)
+        return self._search.matches(folder, pattern)
 
     def _is_diverted(self, primitive: str, instance: str) -> bool:
         if not (is_path(primitive, instance) or instance.startswith(UNIX + "/")):

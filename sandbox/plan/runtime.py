@@ -15,6 +15,7 @@ from sandbox.linux.rights import EXECUTE, READ
 from sandbox.plan import disk, programs
 from sandbox.plan.profiles import Profile
 from sandbox.plan.resolve import Resolver
+from sandbox.plan.search import Search
 from sandbox.plan.view import Allowance
 
 HELPER = "helper:"
@@ -172,7 +173,7 @@ class Runtime:
         personal = (resolver.home, f"{resolver.home}/.local", resolver.project)
         if paths.name(folder) != "bin" or any(paths.within(place, prefix) for place in personal):
             return None
-        return prefix if any(disk.matches(prefix, one) for one in profile.markers) else None
+        return prefix if any(Search().matches(prefix, one) for one in profile.markers) else None
 
     def _venv(self, venv: str, real: str) -> bool:
         """Whether `real` is a file of the virtual environment at `venv`."""
@@ -222,7 +223,7 @@ class Runtime:
 
     def _within(self, prefix: str, pattern: str, rights: int, primitive: str) -> None:
         """A symlink cannot lead a prefix's runtime out of that prefix."""
-        for path in disk.matches(prefix, pattern) if pattern else [prefix]:
+        for path in Search().matches(prefix, pattern) if pattern else [prefix]:
             if paths.within(real := self._resolver.canonical(path), prefix):
                 self._allow(real, rights, primitive)
 

@@ -1,82 +1,97 @@
-"""Searches granted trees for what is guarded by its name, within a budget of folders."""
+"""Searches trees for guarded names and for globs. All of them share one walk of each tree."""
 
-import os
-import stat
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from sandbox.base import paths
-from sandbox.base.globs import any_of
-from sandbox.base.tables import table
-from sandbox.plan import disk, guards
+from sandbox.base.globs import ANY_PARTS, parts_of
+from sandbox.errors import Refused
+from sandbox.plan import catalog, disk
+from sandbox.plan.guards import is_match
+from sandbox.plan.tree import NOT_ENTERED, PACKAGE_FOLDERS, Findings, Scope, tree_of
 
 PROJECT_FOLDERS = 100_000
 HOST_FOLDERS = 5_000
-_RULES = table("guards")
-REDACTED_NAMES = frozenset(_RULES["redacted"]["names"])
-_SKIPPED = frozenset(_RULES["search"]["skips"])
-_NOTABLE = any_of((*guards.GUARDED_NAMES, *REDACTED_NAMES, ".git")).match
-_SYSTEM = frozenset(("/proc", "/sys", "/dev", "/usr"))
-_known: dict[str, tuple[disk.Stamp, list[str], list[str]]] = {}
+GUARDED_FOLDERS = 300
+_NOTABLE = (*catalog.FIRST_NAMES, *catalog.REDACTED_NAMES, *PACKAGE_FOLDERS)
 
 
 @dataclass
-class Findings:
+class Found:
     """`foreign` holds the trees with a folder of another user, and the least of those modes."""
 
     notable: list[str] = field(default_factory=list)
     unsearched: list[str] = field(default_factory=list)
+    closed: list[str] = field(default_factory=list)
     foreign: dict[str, int] = field(default_factory=dict)
 
 
-def search(trees: Iterable[str], project: str | None) -> Findings:
-    found, trees = Findings(), list(trees)
-    if len(_known) > 2 * PROJECT_FOLDERS:
-        _known.clear()
-    inside = [tree for tree in trees if project and paths.within(tree, project)]
-    for tree in paths.outermost(inside):
-        _search(tree, PROJECT_FOLDERS, None, found)
-    for tree in paths.outermost(set(trees) - set(inside)):
-        _search(tree, HOST_FOLDERS, project, found)
-    return found
+class Search:
+    """The disk at one moment. `closed` are the folders that a glob could not be matched in."""
 
+    def __init__(self, sees: disk.Sees = disk.sees_all) -> None:
+        self._sees = sees
+        self._fresh: set[Scope] = set()
+        self.closed: list[str] = []
 
-def _search(tree: str, budget: int, border: str | None, found: Findings) -> None:
-    user, waiting = os.geteuid(), deque([tree])
-    if _NOTABLE(paths.name(tree)):
-        found.notable.append(tree)
-    if paths.name(tree) == ".git":
-        budget = 2
-    while waiting and (budget := budget - 1):
-        folder = waiting.popleft()
-        try:
-            status = os.lstat(folder)
-        except OSError:
-            continue
-        if status.st_uid != user:
-            found.foreign[tree] = found.foreign.get(tree, 0o777) & status.st_mode
-        if not stat.S_ISDIR(status.st_mode):
-            continue
-        subfolders, notable = _look(folder, status)
-        found.notable += notable
-        for path in subfolders:
-            name = paths.name(path)
-            if name in _SKIPPED or path in _SYSTEM:
-                found.unsearched += [path] if name not in ("__pycache__", "proc", "dev") else []
-            elif path != border and name != ".git":
-                waiting.append(path)
-    if waiting and paths.name(tree) != ".git":
-        found.unsearched.append(tree)
+    def notable(self, trees: Iterable[str], project: str | None) -> Found:
+        """What may be guarded or redacted for its name."""
+        found, trees = Found(), set(trees)
+        inside = {tree for tree in trees if project and paths.within(tree, project)}
+        scopes = [Scope(tree, PROJECT_FOLDERS) for tree in paths.outermost(inside)]
+        scopes += [
+            Scope(tree, HOST_FOLDERS, border=project) for tree in paths.outermost(trees - inside)
+        ]
+        for scope in scopes:
+            tree, deep = scope.top, Scope(scope.top, PROJECT_FOLDERS, deep=True)
+            if paths.name(tree) == ".git":
+                scope = scope._replace(budget=1)
+            elif deep in self._fresh and not paths.within(scope.border or "", tree):
+                scope = deep
+            findings = self._find(scope, _NOTABLE)
+            for path in findings.paths:
+                *way, name = paths.relative(path, tree).split("/")
+                if NOT_ENTERED.isdisjoint(way):
+                    (found.unsearched if name in PACKAGE_FOLDERS else found.notable).append(path)
+            found.unsearched += [path for path in findings.skipped if path in ("/usr", "/sys")]
+            found.unsearched += [tree] if findings.is_cut and scope.budget > 1 else []
+            found.closed += findings.closed
+            if findings.foreign is not None:
+                found.foreign[tree] = findings.foreign
+        return found
 
+    def matches(self, folder: str, pattern: str) -> list[str]:
+        """What `pattern` matches below `folder`. Dot files match, and `**` follows no symlink."""
+        parts = parts_of(pattern)
+        if ANY_PARTS not in parts:
+            return disk.matches(folder, pattern, self._sees)
+        first, end = parts.index(ANY_PARTS), len(parts) - parts[::-1].index(ANY_PARTS)
+        if end == len(parts):
+            return self.matches(folder, "/".join(parts[:-1]))
+        # The tree is asked for the name after the last `**`. What follows may pass a symlink.
+        to_name, rest = tuple(parts[first : end + 1]), "/".join(parts[end + 1 :])
+        tops = disk.matches(folder, "/".join(parts[:first]), self._sees)
+        found = set()
+        for top in filter(self._sees, {disk.follow(top, {}, self._sees) for top in tops}):
+            findings = self._find(Scope(top, PROJECT_FOLDERS, deep=True), (parts[end],))
+            if findings.is_cut:
+                raise Refused(
+                    f"the glob {pattern} searches more than the limit of {PROJECT_FOLDERS:,} "
+                    "folders; start it further down"
+                )
+            self.closed += filter(self._sees, findings.closed)
+            for path in findings.paths:
+                is_hit = len(to_name) == 2 or is_match(to_name, paths.relative(path, top))
+                if is_hit and self._sees(paths.parent(path)):
+                    found.update(disk.matches(path, rest, self._sees))
+        return sorted(found)
 
-def _look(folder: str, status: os.stat_result) -> tuple[list[str], list[str]]:
-    stamp, known = disk.stamp_of(status), _known.get(folder)
-    if known and known[0] == stamp:
-        return known[1], known[2]
-    listing = disk.entries(folder)
-    subfolders = [item.path for item in listing if item.is_dir(follow_symlinks=False)]
-    notable = [item.path for item in listing if _NOTABLE(item.name)]
-    if stamp:
-        _known[folder] = stamp, subfolders, notable
-    return subfolders, notable
+    def links_in(self, folder: str) -> Findings:
+        """An agent's checkouts are no part of its settings."""
+        scope = Scope(folder, GUARDED_FOLDERS, border=f"{folder}/worktrees", with_links=True)
+        return self._find(scope, ())
+
+    def _find(self, scope: Scope, names: tuple[str, ...]) -> Findings:
+        findings = tree_of(scope).find(names, refresh=scope not in self._fresh)
+        self._fresh.add(scope)
+        return findings

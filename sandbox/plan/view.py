@@ -82,7 +82,7 @@ class View:
 
     def fence(self, path: str, right: int) -> Fence | None:
         """The fence that decides `right` at `path`: one that nothing lifts, else the innermost."""
-        return _deciding(self._fences_above(path), right)
+        return deciding(self._fences_above(path), right)
 
     def effective(self) -> set[Allowance]:
         """The allowances that give something somewhere."""
@@ -106,14 +106,14 @@ def _grantors(
     for right in (READ, WRITE, DELETE, EXECUTE):
         # A program must be readable too, so the project's border needs no say in EXECUTE.
         giving = [one for one in (allowances if right == EXECUTE else inside) if one.rights & right]
-        if giving and (fence := _deciding(fences, right)):
+        if giving and (fence := deciding(fences, right)):
             giving = [one for one in giving if one.primitive == fence.primitive]
         if giving and most & right:
             found[right] = giving
     return found
 
 
-def _deciding(fences: Iterable[Fence], right: int) -> Fence | None:
+def deciding(fences: Iterable[Fence], right: int) -> Fence | None:
     owners = [fence for fence in fences if fence.rights & right]
     final = [fence for fence in owners if fence.primitive in (DENY, SELF_GRANT)]
     return (final or owners)[0] if owners else None

@@ -11,7 +11,7 @@ from sandbox.grant.variables import redact_command, secret_values
 from sandbox.linux import rights
 from sandbox.linux.handle import Spawner
 from sandbox.linux.syscalls import MOUNT_ATTR_RDONLY
-from sandbox.plan import files
+from sandbox.plan.aftermath import unfenced
 from sandbox.plan.model import Host
 from sandbox.plan.private import shared_folder
 from sandbox.plan.reach import reach
@@ -60,7 +60,7 @@ def explain(request: Request) -> dict[str, Any]:
             if plan.view.rights(paths.parent(path)) & ~plan.view.rights(path) & fence.rights
         },
         "redacted": [shown(path) for path in plan.files.redacted],
-        "unfenced": files.unfenced(plan.files, plan.grant, plan.resolver),
+        "unfenced": unfenced(plan.files, plan.resolver),
         "creates": [shown(path) for path in plan.files.creates],
         "profiles": list(plan.files.runtime.profiles),
         "variables": sorted(setup.env),

@@ -4,7 +4,7 @@ import hashlib
 import os
 import stat
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from sandbox.base import clock
@@ -14,7 +14,8 @@ from sandbox.grant.coverage import covers
 from sandbox.grant.instances import ALL, VARIABLE
 from sandbox.grant.variables import redact_command
 from sandbox.linux.syscalls import AT_FDCWD, open_exact
-from sandbox.plan import files, held
+from sandbox.plan import held
+from sandbox.plan.aftermath import aftermath, unfenced
 from sandbox.plan.model import Plan
 from sandbox.plan.reach import Reach
 from sandbox.plan.runtime import HELPER
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 MAX_LISTED = 200
 MAX_ARGUMENT = 4096
 MAX_COMMAND = 2**16
+_EXPOSED = "{} came from outside during the run; a racing or untraced child could have read it"
 
 
 @dataclass
@@ -92,11 +94,8 @@ def started(base: Record, plan: Plan, inherited: Reach) -> Record:
             "held": list(plan.held),
             "inherited": sorted(inherited.held),
             "inherited_unknown": sorted(inherited.unknown),
-            "instances": {
-                primitive: model.Instances(held=_texts(instances))
-                for primitive, instances in plan.held.items()
-            },
-            "unfenced": _some(files.unfenced(plan.files, grant, resolver)),
+            "instances": _held(plan),
+            "unfenced": _some(unfenced(plan.files, resolver)),
             "trace": model.Trace(
                 complete=False, reason="the run has not ended, or its launcher died"
             ),
@@ -118,6 +117,13 @@ def started(base: Record, plan: Plan, inherited: Reach) -> Record:
 
 def ended(start: Record, plan: Plan, outcome: Outcome, ending: Ending) -> Record:
     usage, traffic = ending.usage, ending.traffic
+    after = aftermath(plan.files, plan.resolver)
+    if after.exposed:
+        holds = dict(plan.held)
+        for primitive, path in after.exposed[:MAX_LISTED]:
+            holds[primitive] = [*holds.get(primitive, ()), path]
+        plan = replace(plan, held=dict(sorted(holds.items())))
+        start = start.model_copy(update={"held": list(plan.held), "instances": _held(plan)})
     used, folded = _used(plan, usage) if ending.traced else (None, [])
     denied, routine = (
         usage.denied.listed() + (traffic.denied if traffic else []),
@@ -141,7 +147,9 @@ def ended(start: Record, plan: Plan, outcome: Outcome, ending: Ending) -> Record
         gap = "the node tier cannot trace" if plan.tier == "node" else "tracing was turned off"
     needs = start.needs if start.terms.needs_declared or used is None else sorted(used)
     outputs = {storable(path): _output(path, plan) for path in plan.grant.outputs}
-    found = files.breaches(plan.files, plan.resolver)[:MAX_LISTED]
+    found = after.breaches[:MAX_LISTED]
+    exposed = [path for _, path in after.exposed]
+    weaknesses += _some(_EXPOSED.format(path) for path in exposed)
     if ending.traced and not usage.gap:
         # An operator may put a hold in place during a run. Only the child's touch is a breach.
         found = [breach for breach in found if breach[1] != PROJECT_HOLD]
@@ -155,6 +163,7 @@ def ended(start: Record, plan: Plan, outcome: Outcome, ending: Ending) -> Record
             "used": None if used is None else sorted(used),
             "instances": start.instances if used is None else _instances(plan, usage, used),
             "denied": _listed(denied, ending.traced),
+            "unfenced": _some(dict.fromkeys([*exposed, *after.unfenced, *start.unfenced])),
             "breaches": [
                 model.Breach(primitive=kind, target=storable(path)) for kind, path in found
             ],
@@ -167,6 +176,10 @@ def ended(start: Record, plan: Plan, outcome: Outcome, ending: Ending) -> Record
             **_exposure(needs, plan),
         }
     )
+
+
+def _held(plan: Plan) -> dict[str, model.Instances]:
+    return {kind: model.Instances(held=_texts(instances)) for kind, instances in plan.held.items()}
 
 
 def _listed(denied: list[Denial], traced: bool) -> list[Denial] | None:

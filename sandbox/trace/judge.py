@@ -9,13 +9,13 @@ from sandbox.base import paths
 from sandbox.base.globs import any_of
 from sandbox.grant import primitives as p
 from sandbox.grant.instances import ALL
-from sandbox.linux.rights import DELETE, EXECUTE, READ, VISIBLE, WRITE
-from sandbox.plan import disk, guards, programs
+from sandbox.linux.rights import EXECUTE, READ, VISIBLE, WRITE
+from sandbox.plan import disk, programs
 from sandbox.plan.files import plain_primitive
 from sandbox.plan.model import Plan
 from sandbox.plan.mounting import TMP, is_own
 from sandbox.plan.runtime import is_system
-from sandbox.plan.view import DENY, Fence, View
+from sandbox.plan.view import DENY, View
 from sandbox.policy.switch import PROJECT_HOLD
 from sandbox.trace.locator import Locator
 from sandbox.trace.usage import Usage
@@ -192,7 +192,7 @@ class Judge:
         by_home: bool = False,
     ) -> None:
         resolver = self._resolver
-        fence = self._plan.view.fence(path, right) or self._guard(path, right)
+        fence = self._plan.files.guards.guard_at(path, right)
         primitive = plain_primitive(right, resolver.in_project(path))
         fix: dict[str, Any] | None = None
         hint = None
@@ -220,19 +220,6 @@ class Judge:
         ledger = self._usage.routine if routine else self._usage.denied
         ledger.add(primitive, resolver.shown(path), layer or self._layer(path, right), fix, hint)
 
-    def _guard(self, path: str, right: int) -> Fence | None:
-        resolver = self._resolver
-        if paths.within(path, self._plan.state):
-            return Fence(path, VISIBLE, p.SELF_GRANT)
-        inside_git = paths.relative(path, git := f"{resolver.project}/.git")
-        if right != READ and paths.within(path, git):
-            runs_later = inside_git.partition("/")[0] in ("hooks", "config")
-            place = paths.join(git, inside_git.partition("/")[0])
-            return Fence(place, WRITE | DELETE, p.SCHEDULE if runs_later else p.REPOSITORY)
-        if any(paths.within(path, folder) for folder in self._plan.git_directories):
-            return Fence(path, WRITE | DELETE, p.REPOSITORY)
-        return guards.owner(path, right, resolver.home, resolver.project)
-
     def _is_habit(self, path: str, *, by_home: bool = False, exactly: bool = False) -> bool:
         """A `~` pattern is for look-ups under the child's HOME, not for the real one by name."""
         if path.startswith("/proc/") and path[6:7].isdigit():
@@ -251,7 +238,7 @@ class Judge:
     def _exists_outside(self, path: str) -> bool:
         if self._resolver.sees(path):
             return bool(disk.mode_of(path))
-        fence = self._guard(path, READ)
+        fence = self._plan.files.guards.guard_at(path, READ)
         return fence is not None and fence.rights == VISIBLE
 
     def _program_name(self, spelled: str, path: str) -> str:

@@ -130,7 +130,7 @@ def test_a_guarded_path_that_appears_is_a_breach(either):
     packet = {"grant": PROJECT, "deny": ["later"]}
     _, ran = either.probe(packet, ("write", "a"))
     assert ran.record["breaches"] == []
-    assert {".env", ".claude", ".mcp.json", "HOLD.md", ".git", "later"} <= {*ran.record["unfenced"]}
+    assert {".claude", ".mcp.json", "HOLD.md", "**/.git", "later"} <= {*ran.record["unfenced"]}
     assert os.listdir(either.project) == ["a"]
 
     _, ran = either.probe(

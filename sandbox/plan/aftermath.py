@@ -1,0 +1,118 @@
+"""What a record says of guards: what was left open before the run, and what got past them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sandbox.base import paths
+from sandbox.errors import Refused
+from sandbox.grant import primitives as p
+from sandbox.linux.rights import READ, VISIBLE, WRITE
+from sandbox.plan import catalog, disk, git
+from sandbox.plan.fences import Survey
+from sandbox.plan.files import Files, plain_primitive
+from sandbox.plan.resolve import Resolver
+from sandbox.plan.search import Search
+from sandbox.plan.view import DENY, Fence
+
+_NAMES = "**/{" + ",".join("/".join(guard.pattern[1:]) for guard in catalog.NAMED) + "}"
+
+
+class Aftermath(NamedTuple):
+    """Both as (primitive, path). `exposed` are secrets that came from outside during the run."""
+
+    breaches: list[tuple[str, str]]
+    exposed: list[tuple[str, str]]
+    # More of it: what the run left unsearchable, and its own secrets, which others may fill in.
+    unfenced: list[str]
+
+
+def unfenced(files: Files, resolver: Resolver) -> list[str]:
+    """Guarded and denied paths that the child could make or meet, and that nothing holds."""
+    view, shown = files.view, resolver.shown
+    found = {*map(shown, files.survey.left_open), *_unsearched(files, files.survey, resolver)}
+    if not files.held_by_name:
+        for guard in files.guards.rules:
+            if guard.folder != "/" and view.rights(guard.folder) & WRITE:
+                path = paths.join(guard.folder, "/".join(guard.pattern))
+                found |= set() if files.exists(path) else {shown(path)}
+        for tree in paths.outermost(one.path for one in files.granted if one.rights & WRITE):
+            if view.rights(tree) & WRITE and (disk.is_folder(tree) or tree in files.creates):
+                found.add(paths.join(shown(tree), _NAMES))
+    return sorted(found)
+
+
+def _unsearched(files: Files, survey: Survey, resolver: Resolver) -> Iterator[str]:
+    for tree in survey.unsearched:
+        if files.view.rights(tree) & VISIBLE:
+            yield paths.join(resolver.shown(tree), _NAMES)
+
+
+def aftermath(files: Files, resolver: Resolver) -> Aftermath:
+    if not files.guards.rules:
+        return Aftermath([], [], [])
+    view, before = files.view, files.survey
+    try:
+        now = files.surveyor.there_now(files.granted)
+        planted = dict(_planted_in_git(files, now, resolver))
+    except Refused:
+        # The run has grown a tree past what can be searched.
+        now, planted = Survey(unsearched=files.surveyor.trees), {}
+    exposed, fenced = {}, {fence.path for fence in before.fences} | files.creates.keys()
+    for fence in now.fences:
+        is_new = fence.path not in fenced
+        if fence in now.closed:
+            now.unsearched += [fence.path] * is_new
+            continue
+        if is_new and _is_breach(fence, files):
+            planted[fence.path] = _primitive(fence, WRITE, resolver)
+        elif fence.rights & READ and (is_new or now.secrets[fence] != before.secrets.get(fence)):
+            is_readable = view.rights(fence.path if is_new else paths.parent(fence.path)) & READ
+            if is_readable and files.guards.refused(fence.path, files.made.__contains__) & READ:
+                exposed[fence.path] = _primitive(fence, READ, resolver)
+    more = {*_unsearched(files, now, resolver)} - {*_unsearched(files, before, resolver)}
+    more |= {resolver.shown(one.path) for one in now.secrets if one.path in files.made}
+    return Aftermath(_listed(planted, resolver), _listed(exposed, resolver), sorted(more))
+
+
+def _is_breach(fence: Fence, files: Files) -> bool:
+    """Whether the child may have made what it must not. Git's files are judged by their content."""
+    if not files.view.rights(fence.path) & WRITE:
+        return False
+    if files.held_by_name:
+        # Another run can add to a folder while the cell looks through it for a move.
+        if files.made.isdisjoint(paths.ancestors(fence.path)):
+            return False
+        return bool(files.guards.refused(fence.path, lambda _: True) & WRITE)
+    if fence.primitive == p.REPOSITORY or "/.git/" in f"{fence.path}/":
+        return bool(files.guards.refused(fence.path, lambda _: True) & WRITE)
+    return bool(files.guards.refused(fence.path) & WRITE)
+
+
+def _planted_in_git(files: Files, now: Survey, resolver: Resolver) -> Iterator[tuple[str, str]]:
+    """What would run later from the repositories, worktrees and submodules that the run made."""
+    made_any = any("/.git/" in f"{path}/" for path in files.made)
+    if files.held_by_name and not made_any:
+        return
+    entries = {*now.repositories, *(one.path for one in now.fences if one.path.endswith("/.git"))}
+    if made_any:
+        # Also among packages, and wherever it has been moved since.
+        search = Search()
+        for tree in paths.outermost(one.path for one in files.granted if one.rights & WRITE):
+            entries.update(search.matches(tree, "**/.git") if disk.is_folder(tree) else ())
+        now.unsearched += search.closed
+    for entry in sorted(entries):
+        for path in git.would_run(entry, resolver.project, entries):
+            # What was there before the run is fenced, so the View gives no right to write it.
+            is_lifted = files.guards.lifted(path, p.SCHEDULE) & WRITE
+            if not is_lifted and files.view.rights(path) & WRITE:
+                yield path, p.SCHEDULE
+
+
+def _primitive(fence: Fence, right: int, resolver: Resolver) -> str:
+    if fence.primitive == DENY:
+        return plain_primitive(right, resolver.in_project(fence.path))
+    return fence.primitive
+
+
+def _listed(found: dict[str, str], resolver: Resolver) -> list[tuple[str, str]]:
+    return [(found[path], resolver.shown(path)) for path in paths.outermost(found)]
