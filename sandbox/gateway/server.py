@@ -34,7 +34,7 @@ __all__ = ["Gateway", "Traffic"]
 MAX_CONNECTIONS = 1024
 DELIVERY_SECONDS = 2
 # Descriptors: the loop's own, and a connection's two ends.
-_FOR_LOOP, _FOR_CONNECTION = 4, 2
+_FOR_LOOP, _FOR_CONNECTION = 3, 2
 _SPEAKS_HTTP = ("proxy", "service")
 _BUSY = b"HTTP/1.1 503 sandbox: %s\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 
@@ -80,10 +80,9 @@ class Gateway:
                     "wait for a run to end, or raise `ulimit -Hn` where the launcher starts"
                 )
             cleanup.callback(share.give_back, own)
-            self._loop = asyncio.SelectorEventLoop()
+            self._links = Links()
+            self._loop = self._links.loop
             cleanup.callback(self._loop.close)
-            self._links = Links(self._loop)
-            cleanup.callback(self._links.close)
             self._dial = Dialer(environ, self._links)
             self._egress = Egress(grant, routes.observed, self._ledger, self._dial)
             self._thread = threading.Thread(target=self._run, name="sandbox-gateway", daemon=True)

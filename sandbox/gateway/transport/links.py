@@ -6,11 +6,13 @@ times as much for each connection. A link is registered once, and is woken by an
 
 import asyncio
 import select
+import selectors
 import socket
 import ssl
 import struct
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 # Just under the size at which malloc maps fresh pages for every read.
 CHUNK = 120 * 1024
@@ -20,29 +22,48 @@ NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _READING = select.EPOLLIN | select.EPOLLRDHUP | select.EPOLLET
 
 
-class Links:
-    """All the sockets of one gateway. Use it only in the thread of `loop`."""
+class Links(selectors.BaseSelector):
+    """All the sockets of one gateway, and the selector of their `loop`, which closes them."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop = loop
+    def __init__(self) -> None:
         self.epoll = select.epoll()
         self.by_descriptor: dict[int, Link] = {}
         # Where the child may have left bytes that have yet to reach their server.
         self.undelivered: set[Link] = set()
-        loop.add_reader(self.epoll.fileno(), self._dispatch)
+        # The loop registers only the socket by which other threads wake it.
+        self._keys: dict[Any, selectors.SelectorKey] = {}
+        self.loop = asyncio.SelectorEventLoop(self)
+
+    def register(self, fileobj: Any, events: int, data: Any = None) -> selectors.SelectorKey:
+        self.epoll.register(fileobj, select.EPOLLIN)
+        return self._keys.setdefault(fileobj, selectors.SelectorKey(fileobj, fileobj, events, data))
+
+    def unregister(self, fileobj: Any) -> selectors.SelectorKey:
+        self.epoll.unregister(fileobj)
+        return self._keys.pop(fileobj)
+
+    def get_map(self) -> dict[Any, selectors.SelectorKey]:
+        return self._keys
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        ready, changed = [], []
+        # All are looked up first: waking one may close another, whose number is then used again.
+        for descriptor, events in self.epoll.poll(timeout, 64):
+            if link := self.by_descriptor.get(descriptor):
+                link.has_ended |= bool(events & select.EPOLLRDHUP)
+                link.is_broken |= bool(events & (select.EPOLLHUP | select.EPOLLERR))
+                changed.append(link)
+            else:
+                ready.append((self._keys[descriptor], selectors.EVENT_READ))
+        for link in changed:
+            if link.on_change:
+                link.on_change()
+        return ready
 
     def close(self) -> None:
         for link in list(self.by_descriptor.values()):
             link.close()
         self.epoll.close()
-
-    def _dispatch(self) -> None:
-        # Looked up first: waking one may close another, whose number is then used again.
-        for link, events in [(self.by_descriptor[n], e) for n, e in self.epoll.poll(0, 64)]:
-            link.has_ended |= bool(events & select.EPOLLRDHUP)
-            link.is_broken |= bool(events & (select.EPOLLHUP | select.EPOLLERR))
-            if link.on_change:
-                link.on_change()
 
 
 class Link:
@@ -50,6 +71,7 @@ class Link:
 
     def __init__(self, links: Links, plain: socket.socket) -> None:
         self.links, self.socket, self._descriptor = links, plain, plain.fileno()
+        # Called from the selector itself, so it must neither block nor raise.
         self.on_change: Callable[[], None] | None = None
         # The peer sends no more; and the connection carries nothing either way.
         self.has_ended = self.is_broken = False
