@@ -19,6 +19,7 @@ def command(
     The table has the latest 50, unless --last says otherwise. --json and --export take all.
     """
     from sandbox.review.listing import chosen_runs, export, json_line, table
+    from sandbox.review.stored import StoredRun
     from sandbox.review.words import count
 
     if tree is not None and (unit or last):
@@ -29,9 +30,15 @@ def command(
     elif as_json:
         for run in chosen_runs(tree, unit, last):
             click.echo(json_line(run))
-    elif lines := table(chosen_runs(tree, unit, last or _TABLE_ROWS)):
-        click.echo("\n".join(lines))
-        if len(lines) > _TABLE_ROWS and not (last or tree):
-            click.echo(f"These are the latest {_TABLE_ROWS}; --last N lists more.", err=True)
     else:
-        click.echo("No runs.", err=True)
+        runs: list[StoredRun] = []
+        try:
+            runs.extend(chosen_runs(tree, unit, last or _TABLE_ROWS))
+        finally:
+            # A damaged store raises after it has given what can be read.
+            for line in table(runs):
+                click.echo(line)
+        if not runs:
+            click.echo("No runs.", err=True)
+        elif len(runs) >= _TABLE_ROWS and not (last or tree):
+            click.echo(f"These are the latest {_TABLE_ROWS}; --last N lists more.", err=True)

@@ -71,4 +71,4 @@ def _store(state: str) -> Finding:
     except Unverified as failure:
         return Finding(_STORE, "unsafe", str(failure), fix)
     except Refused as refusal:
-        return Finding(_STORE, "broken", str(refusal), fix)
+        return Finding(_STORE, "broken", str(refusal))

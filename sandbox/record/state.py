@@ -1,6 +1,8 @@
 """The state folder: where the store, the keys and the kept homes live."""
 
+import errno
 import os
+from contextlib import suppress
 
 from sandbox.errors import Refused
 
@@ -15,12 +17,26 @@ def make_private_folder(path: str) -> str:
     try:
         os.makedirs(path, mode=0o700, exist_ok=True)
     except OSError as error:
-        raise unusable_state(path, error.strerror) from None
+        raise unusable_state(path, error) from None
     return path
 
 
-def unusable_state(path: str, why: object) -> Refused:
-    return Refused(
-        f"cannot store records in {path}: {why}; "
-        "free some space, or set SANDBOX_STATE_DIR to a folder that you can write"
-    )
+def unusable_state(path: str, error: Exception) -> Refused:
+    why = getattr(error, "strerror", None) or error
+    fix = "set SANDBOX_STATE_DIR to a folder that you can write"
+    if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+        fix = "wait for a run to end, or raise `ulimit -n`"
+    elif _is_out_of_space(path, error):
+        why, fix = "the disk is full", "free some space, or set SANDBOX_STATE_DIR to another disk"
+    return Refused(f"cannot store records in {path}: {why}; {fix}")
+
+
+def _is_out_of_space(path: str, error: Exception) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    # SQLite says "full" only for some of its files. For the others it says "disk I/O error".
+    with suppress(OSError, AttributeError):
+        space = os.statvfs(path)
+        if space.f_bavail * space.f_frsize < 2**16 or (space.f_files and not space.f_favail):
+            return True
+    return getattr(error, "sqlite_errorname", None) == "SQLITE_FULL"

@@ -10,7 +10,6 @@ import sqlite3
 import struct
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
@@ -18,13 +17,15 @@ from typing import Any, NamedTuple, Self
 
 from sandbox.base.clock import stamp
 from sandbox.errors import Refused, Unverified
+from sandbox.record import database
 from sandbox.record.envelope import Envelope
-from sandbox.record.state import make_private_folder, unusable_state
+from sandbox.record.state import make_private_folder
 
 STORE_VERSION = 1
 START = "start"
 RECORD = "record"
-_BUSY_SECONDS = 10
+# The record of a run that has taken place is worth a longer wait for the lock.
+_RECORD_PATIENCE_SECONDS = 10.0
 _TABLES = (
     """CREATE TABLE IF NOT EXISTS entries (
         seq INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -47,33 +48,39 @@ class Entry(NamedTuple):
 
 
 class Store:
-    """Safe to share between threads, and between processes."""
+    """Safe to share between threads, and between processes.
 
-    def __init__(self, state: str) -> None:
-        self.state = state
+    With `reading` it also opens on a full disk or under a lock, and `runs` passes over damage,
+    which leaving its `with` block then raises.
+    """
+
+    def __init__(self, state: str, *, reading: bool = False) -> None:
+        self.state, self._reading = state, reading
         self.path = os.path.join(make_private_folder(state), "store.db")
         self._lock = threading.RLock()
         self._live: int | None = None
+        self._passed_over: Unverified | None = None
+        self._is_known_broken = False
         with self._errors():
             # Only when it is new: closing a descriptor drops this process's locks on the file.
             with suppress(FileExistsError):
                 os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
-            self._db = sqlite3.connect(
-                self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
-            )
-            # In WAL mode this loses no committed entry when a process dies.
-            self._db.execute("PRAGMA synchronous = NORMAL")
-            version = self._db.execute("PRAGMA user_version").fetchone()[0]
+            self._db = (database.open_for_reading if reading else database.Database)(self.path)
+            version = self._db.patiently("PRAGMA user_version").fetchone()[0]
             if version > STORE_VERSION:
                 raise Refused(f"{self.path} is from a later release; upgrade sandbox")
+            # In WAL mode this loses no committed entry when a process dies.
+            self._db.patiently("PRAGMA synchronous = NORMAL")
             if version == 0:
                 self._create()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         self.close()
+        if self._passed_over and not kind and not self._is_known_broken:
+            raise self._passed_over
 
     def close(self) -> None:
         with self._lock:
@@ -83,13 +90,13 @@ class Store:
                 self._live = None
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
+    def transaction(self, patience: float = database.PATIENCE_SECONDS) -> Iterator[None]:
         """Reads and appends inside it are one step for every other thread and process."""
         with self._errors():
             if self._db.in_transaction:
                 yield
                 return
-            self._db.execute("BEGIN IMMEDIATE")
+            self._db.patiently("BEGIN IMMEDIATE", seconds=patience)
             with self._db:
                 yield
 
@@ -126,8 +133,10 @@ class Store:
         return seq
 
     def end_run(self, record: Envelope, started: int | None) -> None:
+        patience = database.PATIENCE_SECONDS if started is None else _RECORD_PATIENCE_SECONDS
         try:
-            self.append(RECORD, record["body"]["id"], record)
+            with self.transaction(patience):
+                self.append(RECORD, record["body"]["id"], record)
         finally:
             if started is not None:
                 self._mark_live(started, False)
@@ -136,16 +145,29 @@ class Store:
         """Each run's latest entry, read a page at a time. The payload is the record's envelope."""
         # The unary plus keeps SQLite on the table's own order, with no sort of every page.
         order, beyond = ("DESC", "<") if newest_first else ("ASC", ">")
-        query = f"{_RUNS.replace('(kind =', '(+kind =')} AND seq {beyond} ? ORDER BY seq {order}"
+        runs = _RUNS.replace("(kind =", "(+kind =")
         edge = sys.maxsize if newest_first else 0
-        while page := self._query(f"{query} LIMIT 200", edge):
-            yield from page
-            edge = page[-1].seq
+        try:
+            while page := self._query(
+                f"{runs} AND seq {beyond} ? ORDER BY seq {order} LIMIT 200", edge
+            ):
+                yield from page
+                edge = page[-1].seq
+        except Unverified as damage:
+            if not self._reading:
+                raise
+            self._passed_over, last = damage, self._issued()
+            rest = range(min(edge - 1, last), 0, -1) if newest_first else range(edge + 1, last + 1)
+            for seq in rest:
+                with suppress(Unverified):
+                    yield from self._query(f"{runs} AND seq = ?", seq)
 
     def count_runs(self) -> int:
-        with self._errors():
+        """For a progress bar, so a damaged store has none."""
+        with suppress(Unverified), self._errors():
             query = f"SELECT count(DISTINCT key) FROM entries WHERE kind IN ('{START}', '{RECORD}')"
-            return int(self._db.execute(query).fetchone()[0])
+            return int(self._db.patiently(query).fetchone()[0])
+        return 0
 
     def run(self, run_id: str) -> Entry:
         """The latest entry of the one run whose id starts with `run_id`."""
@@ -172,30 +194,27 @@ class Store:
 
     def check_chain(self) -> int:
         """The number of entries. Raises Unverified if one was changed or removed."""
-        previous, count = "", 0
+        previous, count, self._is_known_broken = "", 0, True
         with self._errors(), self._db:
             self._db.execute("BEGIN")
-            rows = self._db.execute("SELECT seq, kind, key, at, payload, hash FROM entries")
+            rows = self._db.patiently("SELECT seq, kind, key, at, payload, hash FROM entries")
             for count, (seq, kind, key, at, text, link) in enumerate(rows, 1):
                 if seq != count or link != _link(previous, kind, key, at, text):
                     raise Unverified(f"{self.path}: the chain is broken at entry {count}")
                 previous = link
-            issued = self._db.execute("SELECT seq FROM sqlite_sequence").fetchone()
-        if issued and issued[0] != count:
+            issued = self._issued()
+        if issued and issued != count:
             raise Unverified(f"{self.path}: the chain is broken: its last entries were removed")
+        self._is_known_broken = False
         return count
 
+    def _issued(self) -> int:
+        with self._errors():
+            last = self._db.patiently("SELECT seq FROM sqlite_sequence").fetchone()
+        return int(last[0]) if last else 0
+
     def _create(self) -> None:
-        # Changing the journal mode does not wait for other connections, so first users take turns.
-        deadline = time.monotonic() + _BUSY_SECONDS
-        while True:
-            try:
-                self._db.execute("PRAGMA journal_mode = WAL")
-                break
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.01)
+        self._db.patiently("PRAGMA journal_mode = WAL")
         with self.transaction():
             for statement in (*_TABLES, f"PRAGMA user_version = {STORE_VERSION}"):
                 self._db.execute(statement)
@@ -217,23 +236,21 @@ class Store:
 
     def _query(self, query: str, *values: object) -> list[Entry]:
         with self._errors():
-            rows = self._db.execute(query, values).fetchall()
+            rows = self._db.patiently(query, values).fetchall()
         try:
             return [
                 Entry(seq, kind, key, at, json.loads(text)) for seq, kind, key, at, text in rows
             ]
         except (TypeError, ValueError):
-            raise Unverified(f"{self.path}: an entry is damaged; run `sandbox doctor`") from None
+            raise database.damaged(self.path, "an entry is not JSON") from None
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
         with self._lock:
             try:
                 yield
-            except sqlite3.Error as error:
-                raise unusable_state(self.state, error) from None
-            except OSError as error:
-                raise unusable_state(self.state, error.strerror) from None
+            except (sqlite3.Error, OSError) as error:
+                raise database.explained(error, self.path) from None
 
 
 def _link(previous: str, kind: str, key: str, at: str, text: str) -> str:

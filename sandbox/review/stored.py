@@ -33,7 +33,7 @@ def open_store() -> Iterator[Store]:
         raise Refused(
             f"no run is stored in {state_folder()}; name a record's file, or set SANDBOX_STATE_DIR"
         )
-    with Store(state_folder()) as store:
+    with Store(state_folder(), reading=True) as store:
         yield store
 
 
