@@ -20,6 +20,8 @@ REFUSALS = {
     ],
     # Ubuntu 24.04: it is created, and then nothing can be mounted in it.
     "no-mounts": [(errno.EACCES, "mount"), (errno.EPERM, "fsopen"), (errno.EPERM, "open_tree")],
+    # Debian's kernels and default Docker.
+    "no-perf": [(errno.EACCES, "perf_event_open")],
     "no-landlock": [(errno.ENOSYS, "landlock_create_ruleset")],
 }
 

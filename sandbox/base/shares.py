@@ -1,10 +1,18 @@
-"""Divides a launcher's descriptors among its runs, so that none can use up what the others need."""
+"""Divides what a launcher has among its runs, so that none can use up what the others need."""
 
 import threading
 from typing import Self
 
 # Of what the others have left, a share may hold this much. So there is always some for the next.
 _MOST = 3 / 4
+
+
+def of_processes() -> int | None:
+    """The RLIMIT_NPROC of a command whose launcher has other runs to serve."""
+    import resource
+
+    most = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    return None if most == resource.RLIM_INFINITY else int(most * _MOST)
 
 
 class Share:

@@ -19,8 +19,8 @@ from sandbox.gateway.problems import Problem
 from sandbox.gateway.proxy.egress import Egress
 from sandbox.gateway.proxy.listener import ProxyConnection
 from sandbox.gateway.routes import Listener, Routes, listener_url
+from sandbox.gateway.service_listener import ServiceConnection, ServiceListener
 from sandbox.gateway.services.credentials import load_secret
-from sandbox.gateway.services.listener import ServiceConnection, ServiceListener
 from sandbox.gateway.services.permits import Permits
 from sandbox.gateway.transport.dialer import Dialer
 from sandbox.gateway.transport.links import Abandoned, Link, Links

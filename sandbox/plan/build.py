@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from sandbox.base import paths
+from sandbox.base import paths, shares
 from sandbox.errors import Refused
 from sandbox.gateway.routes import Routes, plan_routes
 from sandbox.grant import primitives as p
@@ -88,6 +88,7 @@ def build(
     listeners += [NAME_SERVER] if call.trace else []
     limits = grant.limits
     rlimits = {"RLIMIT_CPU": limits.cpu_seconds, "RLIMIT_FSIZE": limits.file_size}
+    rlimits["RLIMIT_NPROC"] = shares.of_processes() if host.own_sessions else None
     setup = Setup(
         program=started.program,
         argv=started.argv,

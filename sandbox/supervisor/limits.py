@@ -2,39 +2,33 @@
 
 import os
 import signal
-import stat
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import NamedTuple
 
 from sandbox.grant.limits import Limits
 from sandbox.grant.primitives import ENDPOINT, WORLD
-from sandbox.linux import processes
-from sandbox.plan import disk
+from sandbox.linux import cpu_counter, processes
 from sandbox.plan.model import Plan
+from sandbox.supervisor.gauge import Gauge, proportional
 
 SAMPLE_SECONDS = 0.02
+# For a run whose processes end unaccounted, and count only as far as they were seen.
+CLOSE_SAMPLE_SECONDS = 0.002
 _SAMPLED = f"sampled every {SAMPLE_SECONDS * 1000:.0f} ms over the whole tree, then SIGKILL"
 _HOW = {
     "wall_seconds": "the supervisor's timer, then SIGKILL",
     "cpu_seconds": f"RLIMIT_CPU for each process, and {_SAMPLED}",
-    "memory": f"proportional set size, {_SAMPLED}",
+    "memory": f"proportional set size and memfds, {_SAMPLED}",
     "processes": f"counted at each exec, and {_SAMPLED}",
     "file_size": "RLIMIT_FSIZE",
 }
-
-
-class Member(NamedTuple):
-    """One run of a tree. `scratch` is a descriptor of its file system, or a host folder."""
-
-    init: int
-    scratch: int | str | None
 
 
 def enforcement(plan: Plan) -> dict[str, str]:
     """How each stated limit is enforced, with what it does not cover."""
     scratch = "the size of its file system" if plan.tier == "full" else _SAMPLED
     how = _HOW | {"scratch": scratch}
+    if plan.grant.limits.cpu_seconds and not cpu_counter.is_available():
+        how["cpu_seconds"] += "; a process that nobody waits for counts up to its last sample"
     return {name: how.get(name) or _metering(name, plan) for name in plan.grant.limits.stated()}
 
 
@@ -53,50 +47,44 @@ def is_sampled(limits: Limits) -> bool:
     return bool(limits.cpu_seconds or limits.memory or limits.processes or limits.scratch)
 
 
-def exceeded(limits: Limits, members: Sequence[Member], cpu_of_ended: float) -> str | None:
-    """The name of a limit that the tree is past now."""
-    import psutil
+def open_cpu_counter(limits: Limits, init: int) -> int | None:
+    """Call it before the command starts."""
+    commands = processes.children(init) if limits.cpu_seconds else []
+    return cpu_counter.open_counter(commands[0]) if commands else None
 
-    pids = [pid for member in members for pid in processes.descendants(member.init)]
-    living = []
-    for pid in pids:
-        with suppress(psutil.Error):
-            living.append(psutil.Process(pid))
-    cpu, resident, count = cpu_of_ended, 0, 0
-    for process in living:
-        with suppress(psutil.Error), process.oneshot():
-            cpu += sum(process.cpu_times()[:4])
-            resident += process.memory_info().rss if limits.memory else 0
-            count += process.status() != psutil.STATUS_ZOMBIE
-    for member in members:
-        with suppress(psutil.Error):
-            cpu += sum(psutil.Process(member.init).cpu_times()[2:4])
-    if limits.processes and count > limits.processes:
+
+def exceeded(limits: Limits, gauges: Sequence[Gauge], cpu_of_ended: float) -> str | None:
+    """The name of a limit that the tree is past now."""
+    runs = [(gauge, gauge.look()) for gauge in gauges]
+    if limits.processes and sum(gauge.count(found) for gauge, found in runs) > limits.processes:
         return "processes"
-    if limits.cpu_seconds and cpu > limits.cpu_seconds:
-        return "cpu_seconds"
-    if limits.memory and resident > limits.memory and _proportional(pids) > limits.memory:
-        return "memory"
-    if limits.scratch and sum(_scratch_used(member.scratch) for member in members) > limits.scratch:
-        return "scratch"
+    if limits.cpu_seconds:
+        cpu = cpu_of_ended + sum(gauge.cpu(found) for gauge, found in runs)
+        if cpu > limits.cpu_seconds:
+            return "cpu_seconds"
+    if not (limits.memory or limits.scratch):
+        return None
+    unlinked = {file: size for one, found in runs for file, size in one.unlinked(found).items()}
+    memfds = {file.inode: size for file, size in unlinked.items() if file.is_memfd}
+    if limits.memory:
+        left = limits.memory - sum(memfds.values())
+        everyone = [one for gauge, found in runs for one in gauge.command(found)]
+        # The resident size is quick to read, and never less.
+        if sum(p.resident for p in everyone) > left and proportional(everyone, {*memfds}) > left:
+            return "memory"
+    if limits.scratch:
+        deleted = sum(size for file, size in unlinked.items() if not file.is_memfd)
+        if deleted + sum(gauge.in_scratch() for gauge in gauges) > limits.scratch:
+            return "scratch"
     return None
 
 
-def _proportional(pids: list[int]) -> int:
-    """Shared pages count once. A process that hides its map counts with all that it has."""
-    total = 0
-    for pid in pids:
-        found = processes.read_proc(f"{pid}/smaps_rollup").partition(b"\nPss:")[2].split()[:1]
-        total += int((found or processes.status_field(pid, b"VmRSS") or [b"0"])[0]) * 1024
-    return total
-
-
-def is_full(scratch: int | str | None, limits: Limits) -> bool:
+def is_full(gauge: Gauge, limits: Limits) -> bool:
     if not limits.scratch:
         return False
-    if isinstance(scratch, int):
-        return not (os.fstatvfs(scratch).f_bavail and os.fstatvfs(scratch).f_favail)
-    return _scratch_used(scratch) > limits.scratch
+    if isinstance(gauge.scratch, int):
+        return not (os.fstatvfs(gauge.scratch).f_bavail and os.fstatvfs(gauge.scratch).f_favail)
+    return gauge.in_scratch() > limits.scratch
 
 
 def behind(exit_code: int, limits: Limits) -> str | None:
@@ -104,19 +92,3 @@ def behind(exit_code: int, limits: Limits) -> str | None:
     signalled = {signal.SIGXCPU: "cpu_seconds", signal.SIGXFSZ: "file_size"}
     name = signalled.get(exit_code - 128)  # type: ignore[call-overload]
     return name if name in limits.stated() else None
-
-
-def _scratch_used(scratch: int | str | None) -> int:
-    if isinstance(scratch, int):
-        with suppress(OSError):
-            space = os.fstatvfs(scratch)
-            # A file system's size is rounded up to a page, and being full is no excess.
-            return (space.f_blocks - space.f_bfree - 1) * space.f_frsize
-    total, waiting = 0, [scratch] if isinstance(scratch, str) else []
-    while waiting:
-        for item in disk.entries(waiting.pop()):
-            with suppress(OSError):
-                found = item.stat(follow_symlinks=False)
-                total += found.st_blocks * 512 if stat.S_ISREG(found.st_mode) else 0
-                waiting += [item.path] if stat.S_ISDIR(found.st_mode) else []
-    return total

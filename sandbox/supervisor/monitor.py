@@ -19,6 +19,7 @@ from sandbox.plan.model import Plan
 from sandbox.record.model import Outcome
 from sandbox.supervisor import limits
 from sandbox.supervisor.callers import Caller, End
+from sandbox.supervisor.gauge import Gauge
 from sandbox.supervisor.nested import NestedRuns
 from sandbox.trace import lookups
 from sandbox.trace.usage import Usage
@@ -51,7 +52,9 @@ class Monitor:
         self._plan, self._limits = plan, plan.grant.limits
         self.usage = Usage(plan.view, learning="status" in (plan.setup.filter_features or ()))
         self.nested = nested
-        self.member = nested.member = limits.Member(cell.pid, handed.get("scratch", cell.private))
+        self.member = nested.member = Gauge(
+            cell.pid, handed.get("scratch", cell.private), handed.get("cpu")
+        )
         self._lock = threading.Lock()
         self._end: End | None = None
         self._limit: str | None = None
@@ -67,7 +70,8 @@ class Monitor:
         self, caller: Caller, outcome: Callable[..., Outcome], parent: "Monitor | None"
     ) -> tuple[Outcome, "Traffic | None"]:
         status, others, cpu, peak = self._wait(caller)
-        self._was_full |= limits.is_full(self.member.scratch, self._limits)
+        cpu = max(cpu, self.member.counted_cpu())
+        self._was_full |= limits.is_full(self.member, self._limits)
         if self._limits.processes and others + 1 > self._limits.processes:
             self._end_for("processes")
         self.nested.close()
@@ -186,6 +190,7 @@ class Monitor:
                 )
             if now >= next_sample and not self._end:
                 self._sample()
+                step = limits.CLOSE_SAMPLE_SECONDS if self.member.loses_time else step
                 # A large tree takes long to measure, and gets no more than a tenth of the time.
                 next_sample = time.monotonic() + max(step, 9 * min(time.monotonic() - now, 0.02))
             if now >= next_switch:
@@ -220,7 +225,7 @@ class Monitor:
         if limits.is_sampled(self._limits):
             others = self.nested.descendants()
             ended = sum(run.cpu_of_ended for run in (self.nested, *others))
-            self._was_full |= limits.is_full(self.member.scratch, self._limits)
+            self._was_full |= limits.is_full(self.member, self._limits)
             if name := limits.exceeded(
                 self._limits, [self.member, *(one.member for one in others if one.member)], ended
             ):

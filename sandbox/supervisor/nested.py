@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from sandbox.errors import Refused
 from sandbox.record.model import Child
 from sandbox.supervisor.callers import Client
-from sandbox.supervisor.limits import Member
+from sandbox.supervisor.gauge import Gauge
 from sandbox.supervisor.shortages import NO_PROCESSES
 
 MAX_DEPTH = 8
@@ -41,7 +41,7 @@ class NestedRuns:
 
     def __init__(self, serve: Callable[[socket.socket], None], depth: int) -> None:
         self._serve_client, self.depth = serve, depth
-        self.member: Member | None = None
+        self.member: Gauge | None = None
         self._lock = threading.Lock()
         self._live: set[NestedRuns] = set()
         self._requests: dict[threading.Thread, socket.socket] = {}

@@ -24,7 +24,7 @@ from sandbox.policy.decision import Decision
 from sandbox.record.certificates import Certifier, RunKey
 from sandbox.record.envelope import Envelope, digest
 from sandbox.record.model import Child, Outcome, Record
-from sandbox.supervisor import preparing, recording
+from sandbox.supervisor import limits, preparing, recording
 from sandbox.supervisor.admission import Admission, Ceiling, Parent
 from sandbox.supervisor.callers import Caller
 from sandbox.supervisor.monitor import Monitor
@@ -149,12 +149,15 @@ class Run:
             if features is None
             else seccomp.compiled(features, supervisor.cache)
         )
+        if (counter := limits.open_cpu_counter(plan.grant.limits, cell.pid)) is not None:
+            teardown.callback(os.close, counter)
         _tell(cell, "go", rules.programs, bool(rules.calls))
         watcher = Watcher() if rules.calls else None
         if watcher:
             teardown.callback(watcher.close)
         message, descriptors = cell.expect("confined")
         handed = dict(zip(message[1], descriptors, strict=True))
+        handed |= {} if counter is None else {"cpu": os.dup(counter)}
         self.monitor = Monitor(
             plan, self.nested, self._stop_reason, cell, handed, gateway, watcher, rules.calls
         )

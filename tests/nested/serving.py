@@ -12,11 +12,11 @@ TIERS = {"full": (), "landlock": ("no-userns",)}
 
 
 @contextmanager
-def serving(world, *flags):
+def serving(world, *flags, wrapper=()):
     """`sandbox serve`. While it lasts, the world's runs go to it."""
     path = world.outside / "s"
     (world.root / "tmp").mkdir(exist_ok=True)
-    argv = world.on_host(SANDBOX, "serve", "--socket", path, *flags)
+    argv = [*wrapper, *world.on_host(SANDBOX, "serve", "--socket", path, *flags)]
     env = world.env | {"TMPDIR": str(world.root / "tmp")}
     options = {"cwd": world.project, "env": env, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(argv, **options) as server:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -29,7 +30,7 @@ class Origin:
     def endpoint(self) -> str:
         return endpoints.join(self.host, self.port)
 
-    @property
+    @cached_property
     def authority(self) -> str:
         return self.endpoint.removesuffix(":443" if self.tls else ":80")
 
@@ -38,6 +39,7 @@ class Origin:
         return f"{'https' if self.tls else 'http'}://{self.authority}"
 
 
+@lru_cache(maxsize=256)
 def origin_of(scheme: str, authority: str) -> Origin:
     """Raises ValueError."""
     if scheme.lower() not in _DEFAULT_PORTS:

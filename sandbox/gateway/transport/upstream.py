@@ -16,6 +16,7 @@ from sandbox.gateway.transport.links import CHUNK, Link
 # For the reply to start; the model SDKs wait as long. Once it has, it may take any time.
 REPLY_SECONDS = 600.0
 _MAX_HEAD = 256 * 1024
+_END = h11.EndOfMessage()
 
 Reply = h11.Response | h11.InformationalResponse
 FieldFilter = Callable[[Headers], Headers]
@@ -67,7 +68,7 @@ class Upstream:
         The body is the child's own, as it arrives, unless `body` is given.
         """
         if body is not None:
-            await self._send(request, h11.Data(data=body), h11.EndOfMessage())
+            await self._send(request, h11.Data(data=body), _END)
         elif await self._send(request):
             await self._pass_body()
         deadline = time.monotonic() + REPLY_SECONDS
@@ -102,14 +103,14 @@ class Upstream:
         trailers = fields.trailers(event, reply) if self._client.speaks_http_1_1 else []
         if trailers:
             event = h11.EndOfMessage(headers=self._inward(trailers))
-        await self._client.send(*ready, event if trailers else h11.EndOfMessage())
+        await self._client.send(*ready, event if trailers else _END)
 
     async def _pass_body(self) -> None:
         while data := await self._client.next_data():
             if not await self._send(h11.Data(data=data)):
                 return
         trailers = self._client.trailers
-        await self._send(h11.EndOfMessage(headers=self._outward(trailers) if trailers else None))
+        await self._send(h11.EndOfMessage(headers=self._outward(trailers)) if trailers else _END)
 
     async def _send(self, *events: h11.Event) -> bool:
         """False if it has stopped listening, which a server does when it answers early."""
