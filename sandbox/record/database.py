@@ -11,6 +11,8 @@ from sandbox.record.state import unusable_state
 
 # How long one process may hold the lock and write nothing. Writers that take turns never use it up.
 PATIENCE_SECONDS = 3.0
+# A holder that is at work, or waits for a core or the disk, gets longer.
+_WORKING_SECONDS = 10.0
 _ATTEMPT_SECONDS = 0.05
 
 
@@ -46,7 +48,10 @@ class Database(sqlite3.Connection):
                 if written != self._last_written or now - self._last_refused > 1:
                     self._stuck_since = now
                 self._last_written, self._last_refused = written, now
-                if now - self._stuck_since >= seconds:
+                stuck = now - self._stuck_since
+                if stuck >= seconds and (
+                    stuck >= _WORKING_SECONDS or not _is_at_work(_holder(self._path))
+                ):
                     raise
             # Some statements, such as a change of journal mode, fail without waiting.
             time.sleep(0.002)
@@ -80,8 +85,9 @@ def _readable(database: Database) -> Database:
 def explained(error: sqlite3.Error | OSError, path: str) -> Refused:
     """The error in words, with the fix for its cause."""
     if _code(error) == sqlite3.SQLITE_BUSY:
+        holder = f"process {pid}" if (pid := _holder(path)) else "another process"
         return Refused(
-            f"the store {path} is locked by {_holder(path)}, which writes nothing; "
+            f"the store {path} is locked by {holder}, which writes nothing; "
             "let it finish, or end it"
         )
     if _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
@@ -102,7 +108,7 @@ def _code(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
-def _holder(path: str) -> str:
+def _holder(path: str) -> int | None:
     # Not asked of the files themselves: closing one would drop this process's own locks on it.
     with suppress(OSError), open("/proc/locks") as locks:
         files = tuple(
@@ -110,5 +116,14 @@ def _holder(path: str) -> str:
         )
         for *_, kind, pid, file, _, _ in map(str.split, locks):
             if kind == "WRITE" and file.endswith(files) and int(pid) > 0:
-                return f"process {pid}"
-    return "another process"
+                return int(pid)
+    return None
+
+
+def _is_at_work(pid: int | None) -> bool:
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with open(f"/proc/{pid}/task/{thread}/stat", "rb") as status:
+                if status.read().rpartition(b")")[2].startswith((b" R", b" D")):
+                    return True
+    return False
