@@ -16,6 +16,8 @@ os.closerange(4, 2**31 - 1)
 sys.path[:] = sys.argv[1:]
 from sandbox.base.terminal import fill_closed_stdio
 fill_closed_stdio()
+from sandbox.base.startup import without_pydantic_plugins
+without_pydantic_plugins()
 from sandbox.linux.handle import Spawner
 spawner = Spawner()
 from sandbox.supervisor.resident import serve_owner
@@ -79,7 +81,7 @@ class Resident:
             self._pid = os.posix_spawn(
                 sys.executable,
                 [sys.executable, "-IS", "-c", _START, *path, _PACKAGE_PARENT],
-                os.environ | {"PYDANTIC_DISABLE_PLUGINS": "1"},
+                os.environ,
                 file_actions=[
                     (os.POSIX_SPAWN_DUP2, far.fileno(), 3),
                     *((os.POSIX_SPAWN_OPEN, n, os.devnull, os.O_RDWR, 0) for n in (0, 1)),

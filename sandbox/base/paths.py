@@ -1,6 +1,11 @@
 """Lexical questions about normalised absolute paths. Nothing here touches the disk."""
 
-from collections.abc import Iterable, Iterator
+from __future__ import annotations
+
+# The thin client loads this, and `collections` would cost it a tenth of its time.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
 
 
 def within(path: str, folder: str) -> bool:

@@ -100,9 +100,10 @@ def _launch(fields: FieldList) -> protocol.Message:
     early = spawner.spawn(None, own_session=False)
     import gc
 
+    from sandbox.base import startup
+
     gc.disable()
-    # Looking for them takes long, and none has any business in a launcher.
-    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"
+    startup.without_pydantic_plugins()
     from sandbox.supervisor.foreground import run_here
     from sandbox.supervisor.request import of_fields
     from sandbox.supervisor.supervisor import reply

@@ -5,16 +5,19 @@ These spell a resolved grant as the other sees it. Only `root_of` and `anchors` 
 
 import os
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from sandbox.base import paths
 from sandbox.errors import Refused
 from sandbox.grant.model import Grant, Site
 from sandbox.grant.primitives import IN_PROJECT, PRIMITIVES
 from sandbox.grant.spelling import project_path
-from sandbox.policy.model import Role
+
+if TYPE_CHECKING:
+    from sandbox.policy.model import Role
 
 
-def root_of(role: Role, holder: str, project: str) -> str:
+def root_of(role: "Role", holder: str, project: str) -> str:
     """The innermost of the role's `projects` that holds `project`."""
     if role.projects is None:
         return project

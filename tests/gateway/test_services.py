@@ -189,6 +189,12 @@ def test_any_service_can_be_metered_by_the_call(serve, open_gate):
     assert gate.spend() == (3, 0, 0.3)
 
 
+def test_a_body_larger_than_any_buffer_passes_both_ways_in_tls(store):
+    gate, _ = store(held=(READ, WRITE))
+    body = "".join(f"{number:015}\n" for number in range(2**20))
+    assert gate.request("PUT", "/api/files/a", body).text == body
+
+
 def test_a_price_holds_under_any_primitive_and_a_service_without_one_is_free(serve, open_gate):
     service = {"url": f"http://127.0.0.1:{serve().port}", "permits": {READ: ["GET /a"]}}
     packet = {"grant": {READ: ["store"]}, "limits": {"usd": 0.1}}

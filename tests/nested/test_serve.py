@@ -37,7 +37,15 @@ def test_the_thin_client_runs_as_the_command_does_and_imports_almost_nothing(ser
     assert not (served.root / "unused").exists()
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "sandbox.wire.client" in imported
-    assert not {"click", "pydantic", "json", "re", "socket", "typing"} & imported
+    assert not {"click", "pydantic", "json", "re", "socket", "typing", "collections"} & imported
+
+
+def test_a_cold_run_imports_nothing_that_it_has_no_use_for(world):
+    done = world.plain(sys.executable, "-Ximporttime", SANDBOX, "run", "--", "true")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (done.returncode, "sandbox.supervisor.run" in imported) == (0, True)
+    unused = {"asyncio", "click", "h11", "importlib.metadata", "sandbox.policy.model", "ssl"}
+    assert not unused & imported
 
 
 def test_the_api_uses_the_resident_launcher(served):

@@ -1,0 +1,12 @@
+"""What a launcher's process does before its slow imports."""
+
+import sys
+
+
+def without_pydantic_plugins() -> None:
+    """None has any business in a launcher. Pydantic's own switch for them still imports
+    `importlib.metadata`, which is a twentieth of a cold launch.
+    """
+    loader = type(sys)("pydantic.plugin._loader")
+    vars(loader).update(get_plugins=tuple)
+    sys.modules.setdefault(loader.__name__, loader)
