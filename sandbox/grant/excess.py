@@ -12,6 +12,7 @@ from sandbox.base import paths
 from sandbox.base.clock import stamp
 from sandbox.base.globs import covers_name, is_glob, split_glob
 from sandbox.grant import coverage
+from sandbox.grant.guarded import PATHS, is_of_kind
 from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant, Primitives, amounts_to
 from sandbox.grant.primitives import (
@@ -30,6 +31,7 @@ _ISOLATIONS = ("node", "auto", "landlock", "full")
 _USUAL_PATH = tuple(
     f"{top}/{last}" for top in ("", "/usr", "/usr/local") for last in ("bin", "sbin")
 )
+_HIDING = {one.primitive for one in PATHS if one.hides}
 _HELPERS = ("/usr/lib", "/usr/libexec")
 
 
@@ -142,6 +144,9 @@ class _Held:
             if primitive == ENDPOINT and instance != ALL:
                 candidates |= self._endpoints_near(instance)
             return any(coverage.covers(primitive, wide, instance) for wide in candidates)
+        if ALL in named and primitive in _HIDING and self._ceiling.site is None:
+            # `true` is each path of its kind, and any path can be named. A run is checked on disk.
+            return is_of_kind(instance, primitive) or self._lists(primitive, instance)
         if ALL in named:
             return (
                 primitive != EXECUTE

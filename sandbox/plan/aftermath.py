@@ -50,7 +50,7 @@ def _unsearched(files: Files, survey: Survey, resolver: Resolver) -> Iterator[st
 def aftermath(files: Files, resolver: Resolver) -> Aftermath:
     if not files.guards.rules:
         return Aftermath([], [], [])
-    view, before = files.view, files.survey
+    before = files.survey
     try:
         now = files.surveyor.there_now(files.granted)
         planted = dict(_planted_in_git(files, now, resolver))
@@ -65,13 +65,23 @@ def aftermath(files: Files, resolver: Resolver) -> Aftermath:
             continue
         if is_new and _is_breach(fence, files):
             planted[fence.path] = _primitive(fence, WRITE, resolver)
-        elif fence.rights & READ and (is_new or now.secrets[fence] != before.secrets.get(fence)):
-            is_readable = view.rights(fence.path if is_new else paths.parent(fence.path)) & READ
-            if is_readable and files.guards.refused(fence.path, files.made.__contains__) & READ:
-                exposed[fence.path] = _primitive(fence, READ, resolver)
+        if now.secrets.get(fence) != before.secrets.get(fence) and _could_read(fence.path, files):
+            exposed[fence.path] = _primitive(fence, READ, resolver)
+    for path in files.met.copy():
+        if (secret := files.guards.guard_at(path, READ)) and _could_read(path, files):
+            exposed[path] = _primitive(secret, READ, resolver)
     more = {*_unsearched(files, now, resolver)} - {*_unsearched(files, before, resolver)}
     more |= {resolver.shown(one.path) for one in now.secrets if one.path in files.made}
     return Aftermath(_listed(planted, resolver), _listed(exposed, resolver), sorted(more))
+
+
+def _could_read(secret: str, files: Files) -> bool:
+    """Whether only the cell's look at its name stood in the way. A fence goes with its file."""
+    is_fenced = secret in files.view.fences
+    is_readable = files.view.rights(paths.parent(secret) if is_fenced else secret) & READ
+    return bool(
+        is_readable and (is_fenced or files.guards.refused(secret, files.made.__contains__) & READ)
+    )
 
 
 def _is_breach(fence: Fence, files: Files) -> bool:

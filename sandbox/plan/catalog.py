@@ -9,6 +9,7 @@ from typing import NamedTuple
 from sandbox.base import paths
 from sandbox.base.globs import ANY_PARTS, any_of, is_glob, matches_name, parts_of
 from sandbox.base.tables import table
+from sandbox.grant.guarded import NAMES, PATHS, REDACTED_NAMES, REDACTED_PATHS
 from sandbox.grant.primitives import SCHEDULE
 from sandbox.linux.rights import CHANGE, VISIBLE
 from sandbox.plan import disk
@@ -16,25 +17,18 @@ from sandbox.plan.guards import INSTALLED, UNPACKED, Guard, glob_guard
 from sandbox.plan.view import Fence, freeze
 
 _TABLE = table("guards")
-_RIGHTS = {"hide": VISIBLE, "freeze": CHANGE}
-_PATHS = [
-    (path, _RIGHTS[guard["fence"]], guard["primitive"])
-    for guard in _TABLE["guards"]
-    for path in guard["paths"]
-]
+_PATHS = [(one.pattern, VISIBLE if one.hides else CHANGE, one.primitive) for one in PATHS]
 NAMED = tuple(
     Guard(
         "/",
-        (ANY_PARTS, *parts_of(name)),
-        _RIGHTS[guard["fence"]],
-        guard["primitive"],
-        tuple(guard.get("except", ())) if is_glob(name) else (),
-        spared_in=INSTALLED if is_secret else INSTALLED | UNPACKED,
-        may_own=is_secret,
+        (ANY_PARTS, *parts_of(one.pattern)),
+        VISIBLE if one.hides else CHANGE,
+        one.primitive,
+        one.excepts,
+        spared_in=INSTALLED if one.hides else INSTALLED | UNPACKED,
+        may_own=one.hides,
     )
-    for guard in _TABLE["guards"]
-    for is_secret in [guard["fence"] == "hide"]
-    for name in guard.get("names", ())
+    for one in NAMES
 )
 # A search starts in a granted tree, even one that lies among packages.
 SEARCHED = tuple(guard._replace(spared_in=0) if guard.may_own else guard for guard in NAMED)
@@ -53,7 +47,6 @@ IN_GIT = (
     ),
     Guard("/", (ANY_PARTS, ".git", "hooks", "*"), CHANGE, SCHEDULE, ("*.sample",)),
 )
-REDACTED_NAMES = frozenset(_TABLE["redacted"]["names"])
 
 # (the usual path, the place that a variable gives it)
 Moves = tuple[tuple[str, str], ...]
@@ -118,7 +111,7 @@ def is_redacted(path: str) -> bool:
 
 @lru_cache(maxsize=64)
 def redacted_paths(home: str, moved: Moves) -> tuple[str, ...]:
-    return _in_every_place(_TABLE["redacted"]["paths"], home, moved)
+    return _in_every_place(REDACTED_PATHS, home, moved)
 
 
 @lru_cache(maxsize=64)

@@ -33,7 +33,7 @@ class Survey:
     absent: list[Fence] = field(default_factory=list)
     elsewhere: list[Fence] = field(default_factory=list)
     # The file behind each fence of a secret, to tell afterwards whether it was replaced.
-    secrets: dict[Fence, tuple[int, int] | None] = field(default_factory=dict)
+    secrets: dict[Fence, tuple[int, int]] = field(default_factory=dict)
     # What a caller or an earlier run could have pointed anywhere, so that `true` does not give it.
     never_given: set[Fence] = field(default_factory=set)
     # The fixed guards in the granted trees, and `deny`'s globs.
@@ -155,36 +155,32 @@ class Surveyor:
         named = [*self._named(found.notable, reach, survey), *self._in_git(found, reach, survey)]
         own = [*usual.direct, *_with_targets(usual.linked)]
         own += self._behind_links(own, search, reach, survey)
-        named = list(_with_targets(named))
+        targets = list(_with_targets(named))
         callers = list(_with_targets(asked.direct + asked.linked))
-        doubtful = callers + self._behind_links(named + callers, search, reach, survey)
+        doubtful = callers + self._behind_links(targets + callers, search, reach, survey)
         doubtful += self._closed(found, search, reach, survey)
-        survey.never_given = {*doubtful} - {*own, *named}
-        wanted = [*_with_targets((*self.given.fences, *denied)), *_install_fences(), *own, *named]
+        survey.never_given = {*doubtful} - {*own, *targets}
+        sure = [*_with_targets((*self.given.fences, *denied)), *_install_fences(), *own]
+        sure += sorted({*named} & {*targets})
         if self._parent:
-            wanted += self._parent[0].fences + self._parent[0].absent
+            sure += self._parent[0].fences + self._parent[0].absent
             survey.never_given |= self._parent[0].never_given
-        self._sort(wanted + doubtful, reach, survey)
+        hidden = {one.path: one.primitive for one in sure if one.rights & READ}
+        # The innermost fence decides, so one that is led into another kind would open a part of it.
+        led = [one for one in targets + doubtful if not _opens_other_kind(one, hidden)]
+        self._sort(list(dict.fromkeys(sure + led)), reach, survey)
         return survey, found
 
     def _sort(self, wanted: list[Fence], reach: _Reach, survey: Survey) -> None:
-        hidden: dict[str, str] = {}
-        for fence in dict.fromkeys(wanted):
+        for fence in wanted:
             if not reach.meets(fence):
                 survey.elsewhere.append(fence)
             elif fence.rights == CHANGE and self._holds_checkout(fence.path):
-                others = [
-                    item.path for item in disk.entries(fence.path) if item.name != "worktrees"
-                ]
+                others = [one.path for one in disk.entries(fence.path) if one.name != "worktrees"]
                 self._sort([fence._replace(path=path) for path in others], reach, survey)
-            elif fence in survey.never_given and _lies_in_other_kind(fence, hidden):
-                # The innermost fence decides, so this one would open a part of the outer one.
-                continue
             elif identity := disk.identity(fence.path):
                 survey.fences.append(fence)
-                if fence.rights & READ:
-                    hidden.setdefault(fence.path, fence.primitive)
-                    survey.secrets[fence] = identity
+                survey.secrets |= {fence: identity} if fence.rights & READ else {}
             else:
                 survey.absent.append(fence)
 
@@ -309,9 +305,10 @@ class Surveyor:
         yield from {os.path.realpath(path) for path in named if os.access(path, os.F_OK)}
 
 
-def _lies_in_other_kind(fence: Fence, hidden: dict[str, str]) -> bool:
+def _opens_other_kind(fence: Fence, hidden: dict[str, str]) -> bool:
     outer = (hidden.get(place) for place in (fence.path, *paths.ancestors(fence.path)))
-    return any(kind not in (None, fence.primitive) for kind in outer)
+    is_final = fence.primitive in (DENY, SELF_GRANT)
+    return not is_final and any(kind not in (None, fence.primitive) for kind in outer)
 
 
 def _with_targets(fences: Iterable[Fence]) -> Iterator[Fence]:

@@ -2,7 +2,7 @@
 
 import stat
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from sandbox.base import paths
 from sandbox.base.globs import ANY_PARTS
@@ -54,9 +54,17 @@ class Files:
     creates: dict[str, bool]
     redacted: dict[str, bytes]
     made: set[str]
+    # The secrets that the cell has met during the run and that were not there at launch.
+    met: set[str] = field(default_factory=set)
     entry: str | None = None
     # Whether a cell holds `table`. If none does, only what was there at launch is guarded.
     held_by_name: bool = False
+
+    def is_of_kind(self, one: Allowance) -> bool:
+        """Whether `true` under its primitive would give this path too."""
+        if fence := self.guards.guard_at(one.path, READ):
+            return fence.primitive == one.primitive and fence not in self.survey.never_given
+        return one.path in self.survey.redacted
 
     def exists(self, path: str) -> bool:
         return path in self.creates or bool(disk.mode_of(path))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from sandbox.base import paths
 from sandbox.base.globs import ANY_PARTS, parts_of
 from sandbox.errors import Refused
+from sandbox.grant.guarded import REDACTED_NAMES
 from sandbox.plan import catalog, disk
 from sandbox.plan.guards import is_match
 from sandbox.plan.tree import NOT_ENTERED, PACKAGE_FOLDERS, Findings, Scope, tree_of
@@ -13,7 +14,7 @@ from sandbox.plan.tree import NOT_ENTERED, PACKAGE_FOLDERS, Findings, Scope, tre
 PROJECT_FOLDERS = 100_000
 HOST_FOLDERS = 5_000
 GUARDED_FOLDERS = 300
-_NOTABLE = (*catalog.FIRST_NAMES, *catalog.REDACTED_NAMES, *PACKAGE_FOLDERS)
+_NOTABLE = (*catalog.FIRST_NAMES, *sorted(REDACTED_NAMES), *PACKAGE_FOLDERS)
 
 
 @dataclass

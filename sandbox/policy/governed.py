@@ -55,7 +55,7 @@ def decide_under_policy(ask: Ask, store: Store | None) -> Decision:
         policy_digest=chosen.digest,
         reasons=tuple(reasons),
         account=spending.MonthlyAccount(store, policy.budget) if store and policy.budget else None,
-        protected=(os.path.realpath(chosen.file),) if chosen.file else (),
+        protected=(os.path.abspath(chosen.file),) if chosen.file else (),
         hidden=ask.parent.hidden if ask.parent else _credential_files(chosen, store),
         oversight=Oversight(chosen, ask, ruling.gates),
     )
@@ -137,7 +137,7 @@ def _credential_files(chosen: Source, store: Store | None) -> tuple[str, ...]:
     # Choosing another policy must not uncover the secrets of the active one.
     sources = (chosen, source.active(store) if chosen.file else None)
     files = [
-        os.path.realpath(os.path.expanduser(service.credential.file))
+        os.path.abspath(os.path.expanduser(service.credential.file))
         for each in sources
         for service in (each.policy.services.values() if each else ())
         if service.credential and service.credential.file

@@ -33,15 +33,10 @@ def refuse_beyond(plan: Plan, ceiling: Grant, holder: str) -> None:
     beyond = [(one.path, one.why) for one in plan.files.runtime.loans if not bounds.lends(one)]
     for one in plan.files.granted:
         # Under a guarded primitive `true` is each path of its kind, and any path can be named.
-        if one.rights == READ and one.instance != ALL and ALL in ceiling.instances(one.primitive):
-            fence = plan.view.fence(one.path, READ)
-            is_of_kind = (
-                fence.primitive == one.primitive
-                if fence
-                else one.path in plan.files.survey.redacted
-            )
-            if not is_of_kind and not bounds.reads(one.path):
-                beyond.append((one.path, f"named under {one.primitive}, and not of that kind"))
+        is_named = one.rights == READ and one.instance != ALL
+        is_doubtful = is_named and ALL in ceiling.instances(one.primitive)
+        if is_doubtful and not (plan.files.is_of_kind(one) or bounds.reads(one.path)):
+            beyond.append((one.path, f"named under {one.primitive}, and not of that kind"))
     for path, why in beyond:
         primitive, instance = bounds.spelled(path, p.READ_HOST)
         shown = plan.resolver.shown(path)
