@@ -8,12 +8,12 @@ import click
 from sandbox.governance import approvals, display
 from sandbox.governance.operator import operator_store
 from sandbox.policy.requests import APPROVED, REFUSED
-from sandbox.policy.signers import OPERATOR, signing_key
 
 
 @click.command()
 @click.argument("request_id", metavar="[ID]", required=False)
-@click.option("--key", default=OPERATOR, show_default=True, help="The signer's key: name or file.")
+@click.option("--key", help="The signer's key: name or file. [default: operator]")
+@click.option("--for-run", is_flag=True, help="For a live run: allow it until that run ends.")
 @click.option("--refuse", is_flag=True, help="Refuse it, or withdraw an unused approval.")
 @click.option("--reason", default="", help="Signed with the answer.")
 @click.option("--show", is_flag=True, help="Show the request, and give no answer.")
@@ -21,14 +21,15 @@ from sandbox.policy.signers import OPERATOR, signing_key
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
     request_id: str | None,
-    key: str,
+    key: str | None,
+    for_run: bool,
     refuse: bool,
     reason: str,
     show: bool,
     yes: bool,
     as_json: bool,
 ) -> None:
-    """Show a request that waits at a gate, and sign an answer.
+    """Show a request that waits, and sign an answer.
 
     Without ID, list the requests that wait. An approval is for one run of that packet and
     command by that agent, and expires.
@@ -46,12 +47,12 @@ def command(
         click.echo(display.text(display.request(request)), err=as_json)
         if show:
             return
-        signer = signing_key(store.state, key)
+        signer = approvals.key_for(store, request, key)
         answer = REFUSED if refuse else APPROVED
         name = approvals.signer_of(store, request, signer, answer)
         if not yes:
             question = f"{'Refuse' if refuse else 'Approve'} this as {name}?"
             click.confirm(display.text([question]), abort=True, err=True)
-        signed = approvals.give_answer(store, request, signer, answer, reason)
-    until = "" if refuse else f" for one run, until {signed['body']['expires_at']}"
-    click.echo(json.dumps(signed) if as_json else f"request {request.id} is {answer}{until}")
+        scope = approvals.WHOLE_RUN if for_run else approvals.ONCE
+        signed = approvals.give_answer(store, request, signer, answer, reason, scope)
+    click.echo(json.dumps(signed) if as_json else display.answer(request, signed["body"]))

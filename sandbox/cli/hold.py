@@ -7,7 +7,7 @@ from sandbox.governance.operator import operator_state
 
 
 @click.command()
-@click.option("--reason", default="", help="Shown in each refusal and record.")
+@click.option("--reason", default="", help="Shown in each refusal and record, and in the log.")
 def command(reason: str) -> None:
     """Refuse new runs and end live ones, until `resume`."""
     stopping.hold(operator_state(), reason)

@@ -8,7 +8,7 @@ from sandbox.governance.operator import operator_state
 
 @click.command()
 @click.argument("run_id", metavar="ID")
-@click.option("--reason", default="", help="Shown in the run's record.")
+@click.option("--reason", default="", help="Shown in the run's record, and in the log.")
 def command(run_id: str, reason: str) -> None:
     """End one live run, and every run that it started.
 

@@ -6,18 +6,37 @@ from typing import Any
 
 import click
 
+from sandbox.base import diagnostics
 from sandbox.base.text import printable
 from sandbox.errors import SandboxError, Unverified
 
 COMMANDS = (
     "run", "explain", "learn", "diff", "runs", "show", "verify", "report", "reach", "doctor",
     "schema", "serve", "keygen", "sign", "approve", "policy", "hold", "resume", "kill", "hook",
+    "log",
 )  # fmt: skip
 NEED_LINUX = ("run", "explain", "learn", "reach", "doctor", "serve")
 
 FINDING = 1
 BAD_INPUT = 2
 REFUSED = 125
+
+
+def with_verbose(command: click.Command) -> click.Command:
+    """Gives `-v` to a command, and to each of its own."""
+    if not any(option.name == "verbose" for option in command.params):
+        click.option(
+            "-v",
+            "--verbose",
+            is_flag=True,
+            expose_value=False,
+            is_eager=True,
+            callback=lambda _, __, is_given: diagnostics.turn_on() if is_given else None,
+            help=f"Print diagnostics on stderr, as {diagnostics.VARIABLE}=1 does.",
+        )(command)
+        for below in getattr(command, "commands", {}).values():
+            with_verbose(below)
+    return command
 
 
 class Commands(click.Group):
@@ -28,7 +47,7 @@ class Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         command: click.Command = import_module(f"sandbox.cli.{cmd_name}").command
-        return command
+        return with_verbose(command)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -49,6 +68,7 @@ class Commands(click.Group):
             ctx.exit(FINDING if is_finding else BAD_INPUT)
 
 
+@with_verbose
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="packet-sandbox")
 @click.pass_context

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable
+from dataclasses import asdict
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +17,7 @@ from sandbox.policy import breakers, source
 from sandbox.policy.observing import KINDS
 from sandbox.policy.signers import OPERATOR, signing_key
 from sandbox.policy.source import SHORT
+from sandbox.record.acts import user
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _reason = click.option("--reason", default="", help="Kept in the log.")
@@ -130,10 +132,11 @@ def decide(version: str, accept: bool, reject: bool, key: str, reason: str) -> N
 
 @command.command()
 @click.argument("version")
-def activate(version: str) -> None:
+@_reason
+def activate(version: str, reason: str) -> None:
     """Put an accepted version in force for new runs."""
     with operator_store() as store:
-        versions.activate(store, accepted := versions.find(store, version))
+        versions.activate(store, accepted := versions.find(store, version), reason)
     _say(f"version {accepted.digest[:SHORT]} is active")
 
 
@@ -141,11 +144,23 @@ def activate(version: str) -> None:
 @click.argument("version", required=False)
 @_key
 @_reason
-def rollback(version: str | None, key: str, reason: str) -> None:
-    """Activate an earlier version: by default, the one before."""
+@click.option("--dry-run", is_flag=True, help="Only show the changes. Exits 1 if one is wider.")
+@_json
+def rollback(version: str | None, key: str, reason: str, dry_run: bool, as_json: bool) -> None:
+    """Activate an earlier version, and show what that widens.
+
+    The default is the one before.
+    """
     with operator_store() as store:
-        earlier = versions.rollback(store, version, signing_key(store.state, key), reason)
-    _say(f"version {earlier.digest[:SHORT]} is active again")
+        if dry_run:
+            earlier, changes = versions.way_back(store, version)
+        else:
+            signer = signing_key(store.state, key)
+            earlier, changes = versions.rollback(store, version, signer, reason)
+    done = f"version {earlier.digest[:SHORT]} {'would be' if dry_run else 'is'} active again"
+    told = {"version": earlier.digest, "active": not dry_run, "changes": [*map(asdict, changes)]}
+    _report(as_json, told, [done, *display.changes(changes)])
+    sys.exit(FINDING if dry_run and any(change.effect == "wider" for change in changes) else 0)
 
 
 @command.command()
@@ -182,7 +197,7 @@ def show_status(as_json: bool) -> None:
 def reset(agent: str, reason: str) -> None:
     """Reset an agent's tripped breaker."""
     with operator_store() as store:
-        breakers.reset(store, agent, reason)
+        breakers.reset(store, agent, reason, user())
     _say(f"{agent} may run again")
 
 

@@ -7,6 +7,8 @@ from sandbox.governance.operator import operator_state
 
 
 @click.command()
-def command() -> None:
+@click.option("--reason", default="", help="Kept in the log.")
+def command(reason: str) -> None:
     """Lift the hold. A project's HOLD.md stays until it is removed."""
-    click.echo("the hold is lifted" if stopping.resume(operator_state()) else "there was no hold")
+    was_held = stopping.resume(operator_state(), reason)
+    click.echo("the hold is lifted" if was_held else "there was no hold")

@@ -10,12 +10,16 @@ from sandbox.base import clock, documents
 from sandbox.errors import Refused
 from sandbox.policy import signers, source
 from sandbox.policy.ask import Launch
+from sandbox.policy.model import Policy
 from sandbox.policy.requests import APPROVED, REFUSED, REQUEST, REQUESTED, append_step, exact_path
 from sandbox.policy.source import SHORT, from_store
+from sandbox.record.acts import user
 from sandbox.record.envelope import Envelope, Key, digest
-from sandbox.record.store import Entry, Store
+from sandbox.record.keys import LAUNCHER
+from sandbox.record.store import START, Entry, Store
 
 APPROVAL_SCHEMA = "sandbox/approval/v1"
+ONCE, WHOLE_RUN = "once", "run"
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,11 @@ class Request:
     entry: int
     at: str
     asked: dict[str, Any]
+
+    @property
+    def run(self) -> str | None:
+        """The live run that waits for the answer. A request at a gate has none."""
+        return self.asked.get("run")
 
     @property
     def id(self) -> str:
@@ -59,6 +68,13 @@ def find(store: Store, request_id: str) -> Request:
     return Request(request.key, request.entry, request.at, exact)
 
 
+def key_for(store: Store, request: Request, name: str | None) -> Key:
+    """The named key. The default is the operator's, or the launcher's where none approves."""
+    return signers.signing_key(
+        store.state, name or (signers.OPERATOR if _approving(store, request) else LAUNCHER)
+    )
+
+
 def signer_of(store: Store, request: Request, key: Key, answer: str) -> str:
     """The name under which `key` may give this answer now. Raises Refused."""
     last = store.latest(REQUEST, request.key)
@@ -66,22 +82,31 @@ def signer_of(store: Store, request: Request, key: Key, answer: str) -> str:
     # A refusal also withdraws an approval that has not been used.
     if step != REQUESTED and (step, answer) != (APPROVED, REFUSED):
         raise Refused(f"request {request.id} is already {step}")
-    policy = from_store(store, request.asked["policy"]).policy
-    if answer == REFUSED:
-        return signers.objector(policy, key.pub)
-    if why := why_stale(store, request):
+    if answer == APPROVED and (why := why_stale(store, request) or _why_too_old(request)):
         raise Refused(
             f"request {request.id} is stale: {why}; run the command again to file a new one"
         )
+    if not (policy := _approving(store, request)):
+        return key.name
+    if answer == REFUSED:
+        return signers.objector(policy, key.pub)
     agent, issuer = request.asked["agent"], request.asked["issuer"]
     return signers.independent_approver(policy, key.pub, agent, issuer)
 
 
-def give_answer(store: Store, request: Request, key: Key, answer: str, reason: str) -> Envelope:
+def give_answer(
+    store: Store, request: Request, key: Key, answer: str, reason: str, scope: str = ONCE
+) -> Envelope:
+    if scope != ONCE and not request.run:
+        raise Refused(f"request {request.id} is at a gate, so its approval is for one run anyway")
     with store.transaction():
         name = signer_of(store, request, key, answer)
-        lasts = from_store(store, request.asked["policy"]).policy.approval_seconds
-        end = clock.stamp(clock.now() + timedelta(seconds=lasts))
+        if request.run:
+            terms = {"run": request.run, "scope": scope, "expires_at": None}
+        else:
+            lasts = from_store(store, request.asked["policy"]).policy.approval_seconds
+            end = clock.stamp(clock.now() + timedelta(seconds=lasts))
+            terms = {"expires_at": end if answer == APPROVED else None}
         signed = key.sign(
             {
                 "schema": APPROVAL_SCHEMA,
@@ -92,13 +117,27 @@ def give_answer(store: Store, request: Request, key: Key, answer: str, reason: s
                 "reason": reason,
                 "agent": request.asked["agent"],
                 "packet": request.asked["packet"],
-                "expires_at": end if answer == APPROVED else None,
+                **terms,
             }
         )
-        append_step(store, request.key, answer, answer=signed)
+        append_step(store, request.key, answer, answer=signed, user=user())
     with suppress(FileNotFoundError):
         os.unlink(exact_path(store, request.key))
     return signed
+
+
+def _approving(store: Store, request: Request) -> Policy | None:
+    """Its policy, if that lists approvers. Otherwise whoever can open the store may answer."""
+    version = request.asked["policy"]
+    policy = from_store(store, version).policy if version else None
+    return policy if policy and policy.approvers else None
+
+
+def _why_too_old(request: Request) -> str | None:
+    """Such a request stays listed, so that an upgrade hides nobody who is waiting."""
+    if request.run or request.asked.keys() >= set(Launch._fields):
+        return None
+    return "an earlier release filed it, without its program and tier"
 
 
 def _request(entry: Entry) -> Request:
@@ -108,9 +147,12 @@ def _request(entry: Entry) -> Request:
 def why_stale(store: Store, request: Request) -> str | None:
     """Why no run could use an approval of it, if none could."""
     asked = request.asked
-    if not asked.keys() >= set(Launch._fields):
-        return "an earlier release filed it, without its program and tier"
-    if asked["expires_at"] and asked["expires_at"] <= clock.stamp():
+    if request.run:
+        start = store.latest(START, request.run)
+        if not (start and store.is_live(start)):
+            return "its run has ended"
+        return "its run has stopped waiting" if asked["expires_at"] <= clock.stamp() else None
+    if asked.get("expires_at") and asked["expires_at"] <= clock.stamp():
         return f"its packet expired at {asked['expires_at']}"
     try:
         in_force = source.chosen(asked["policy_file"], store).digest

@@ -5,12 +5,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sandbox.base.text import printable
-from sandbox.governance.approvals import Request
+from sandbox.governance.approvals import ONCE, Request
 from sandbox.governance.evaluation import Evaluation
+from sandbox.governance.log import Act
 from sandbox.grant.instances import ALL
 from sandbox.grant.primitives import PRIMITIVES
+from sandbox.policy.requests import APPROVED
 from sandbox.policy.source import SHORT
 from sandbox.policy.spending import Month
+from sandbox.review.changes import Change
+from sandbox.review.words import columns, moment, shortened
 
 _VERDICTS = {"refused": "would be refused", "denied": "would be denied", "gated": "would wait"}
 
@@ -29,8 +33,31 @@ def grant_lines(primitives: Mapping[str, Sequence[str]]) -> Iterator[str]:
 
 def request(asking: Request) -> Iterator[str]:
     asked = asking.asked
-    limits = ", ".join(f"{name} {value:.15g}" for name, value in asked["limits"].items())
     yield f"request {asking.id}, filed {asking.at}"
+    yield from _of_live_run(asked) if asking.run else _at_gate(asked)
+    yield "grant"
+    yield from grant_lines(asked["grant"])
+
+
+def answer(asking: Request, body: dict[str, Any]) -> str:
+    said = f"request {asking.id} is {body['answer']}"
+    if body["answer"] != APPROVED:
+        return said
+    if asking.run:
+        return f"{said} {'once' if body['scope'] == ONCE else 'for the rest of its run'}"
+    return f"{said} for one run, until {body['expires_at']}"
+
+
+def _of_live_run(asked: dict[str, Any]) -> Iterator[str]:
+    yield f"run        {asked['run']}, which waits until {asked['expires_at']}"
+    for label in ("agent", "unit", "mandate", "project"):
+        if asked[label]:
+            yield f"{label:<10} {asked[label]}"
+    yield f"command    {shlex.join(asked['command'])}"
+
+
+def _at_gate(asked: dict[str, Any]) -> Iterator[str]:
+    limits = ", ".join(f"{name} {value:.15g}" for name, value in asked["limits"].items())
     yield from (f"gate       {gate}" for gate in asked["gates"])
     for label, value in (
         ("agent", asked["agent"]),
@@ -57,24 +84,57 @@ def request(asking: Request) -> Iterator[str]:
     ):
         if value:
             yield f"{label:<10} {value}"
-    yield "grant"
-    yield from grant_lines(asked["grant"])
 
 
 def waiting(requests: list[Request]) -> Iterator[str]:
     if not requests:
         yield "no request is waiting"
     for each in requests:
-        command = shlex.join(each.asked["command"])
-        yield f"{each.id}  {each.at}  {each.asked['agent'] or '-'}  {command[:80]}"
+        what = shlex.join(each.asked["command"])[:80]
+        if each.run:
+            what = f"run {each.run} asks for" + "".join(grant_lines(each.asked["grant"]))[1:]
+        yield f"{each.id}  {each.at}  {each.asked['agent'] or '-'}  {what}"
+
+
+def changes(found: list[Change]) -> Iterator[str]:
+    yield from (f"  {change.effect:<8}  {change.unit}: {change}" for change in found)
+    if not found:
+        yield "  no change in what may be done"
+
+
+def acts(done: list[Act]) -> Iterator[str]:
+    rows = [(moment(each.at), _who(each), each.act, _deed(each)) for each in done]
+    lines = columns([("WHEN (UTC)", "WHO", "ACT", "WHAT, AND WHY"), *rows])
+    yield lines[0]
+    for line, each in zip(lines[1:], done, strict=True):
+        yield line
+        yield from (f"    widens {change}" for change in each.details.get("widens", ()))
+
+
+def act(done: Act) -> str:
+    by = f" by {_who(done)}" if done.user or done.by else ""
+    return f"{done.act}{by}  {_deed(done)}".rstrip()
+
+
+def _who(done: Act) -> str:
+    return ", ".join(filter(None, (done.user, done.by and f"key {done.by}"))) or "-"
+
+
+def _deed(done: Act) -> str:
+    details = done.details.get("summary") or done.details
+    listed = "; ".join(
+        f"{name} {', '.join(map(str, value)) if isinstance(value, list) else value}"
+        for name, value in details.items()
+        if name != "widens"
+    )
+    what = " ".join(filter(None, (done.subject, listed and f"({shortened(listed, 200)})")))
+    return ": ".join(filter(None, (what, done.reason)))
 
 
 def evaluation(result: Evaluation) -> Iterator[str]:
     base = f"version {result.base[:SHORT]}" if result.base else "no policy"
     yield f"version {result.version[:SHORT]}, against {base}"
-    yield from (f"  {change.effect:<8}  {change.unit}: {change}" for change in result.changes)
-    if not result.changes:
-        yield "  no change in what may be done"
+    yield from changes(result.changes)
     yield f"recent runs: {result.replayed} replayed, {len(result.affected)} affected"
     for run in result.affected:
         asker = f" as {run.agent}" if run.agent else ""

@@ -1,29 +1,26 @@
 """An operator's signed, temporary order to observe one agent instead of enforcing its packets."""
 
-import re
 from datetime import timedelta
 from typing import Any
 
-from sandbox.base import clock
+from sandbox.base import clock, moments
 from sandbox.errors import Refused
 from sandbox.policy import signers
 from sandbox.policy.model import Policy
 from sandbox.policy.overrides import OVERRIDE, in_force
 from sandbox.policy.roles import role_of
+from sandbox.record.acts import user
 from sandbox.record.envelope import Envelope, Key
 from sandbox.record.store import Store
 
 OVERRIDE_SCHEMA = "sandbox/override/v1"
 MAX_DAYS = 30
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def duration(text: str) -> timedelta:
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d{1,3})?) *([smhd])", text.strip().lower())
-    if not match:
+    if (seconds := moments.seconds_in(text)) is None:
         raise Refused(f"--for: {text!r} is not a duration; write one such as 30m, 2h or 1d")
-    seconds = float(match[1]) * _SECONDS[match[2]]
-    if not 0 < seconds <= MAX_DAYS * _SECONDS["d"]:
+    if not 0 < seconds <= MAX_DAYS * 86400:
         raise Refused(f"--for: give more than 0 and at most {MAX_DAYS}d, or change the policy")
     return timedelta(seconds=seconds)
 
@@ -48,6 +45,7 @@ def issue(
             "observe": kinds,
             "reason": reason,
             "by": signers.independent_approver(policy, key.pub, agent, None),
+            "user": user(),
             "expires_at": clock.stamp(clock.now() + lasts),
         }
     )

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from sandbox.errors import Refused
 from sandbox.policy import switch
+from sandbox.record.acts import record_act
 from sandbox.record.state import make_private_folder
 from sandbox.record.store import Store
 
@@ -15,14 +16,16 @@ WAIT_SECONDS = 10
 
 def hold(state: str, reason: str) -> None:
     _throw(os.path.join(state, switch.HOLD), reason)
+    record_act(state, "hold", None, reason)
 
 
-def resume(state: str) -> bool:
+def resume(state: str, reason: str) -> bool:
     """Whether there was a hold to lift."""
     try:
         os.unlink(os.path.join(state, switch.HOLD))
     except FileNotFoundError:
         return False
+    record_act(state, "resume", None, reason)
     return True
 
 
@@ -37,6 +40,7 @@ def kill(state: str, run_id: str, reason: str) -> str:
         if not store.is_live(entry):
             raise Refused(f"run {entry.key} has ended already")
         _throw(path := switch.kill_path(state, entry.key), reason)
+        record_act(state, "kill", entry.key, reason)
         deadline = time.monotonic() + WAIT_SECONDS
         while store.is_live(entry):
             if time.monotonic() > deadline:
@@ -51,6 +55,7 @@ def _kill_blind(state: str, run_id: str, reason: str, broken: Refused) -> str:
     if not re.fullmatch(r"[\w-]{1,64}", run_id):
         raise broken
     _throw(switch.kill_path(state, run_id), reason)
+    record_act(state, "kill", run_id, reason)
     return f"the store cannot be read; if {run_id} is the whole id of a live run, it ends now"
 
 

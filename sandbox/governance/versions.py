@@ -5,9 +5,12 @@ from typing import Any
 from sandbox.errors import Refused
 from sandbox.policy import signers
 from sandbox.policy.activation import ACTIVATION
-from sandbox.policy.source import SHORT, VERSION, Source, active, from_store, keep
+from sandbox.policy.source import SHORT, VERSION, Source, active, from_store, in_force, keep
+from sandbox.record.acts import user
 from sandbox.record.envelope import Envelope, Key
 from sandbox.record.store import Entry, Store
+from sandbox.review import policy_delta
+from sandbox.review.changes import Change
 
 CHANGE = "policy-change"
 CHANGE_SCHEMA = "sandbox/policy-change/v1"
@@ -53,26 +56,35 @@ def decide(store: Store, source: Source, key: Key, is_accepted: bool, reason: st
         _sign_step(store, CHANGE, source, key, step, reason)
 
 
-def activate(store: Store, source: Source) -> None:
+def activate(store: Store, source: Source, reason: str) -> None:
     with store.transaction():
         last = _open_change(store, source.digest)
         _require(store, last, ACCEPTED)
-        step = _step(ACTIVATED, _active_digest(store), by=last.payload["by"])
+        step = _step(ACTIVATED, _active_digest(store), by=last.payload["by"], reason=reason)
         store.append(ACTIVATION, source.digest, step)
 
 
-def rollback(store: Store, prefix: str | None, key: Key, reason: str) -> Source:
-    """Activates a version that was active before: by default the one that this one replaced."""
+def way_back(store: Store, prefix: str | None) -> tuple[Source, list[Change]]:
+    """An earlier version, by default the one that this one replaced, and what it would change."""
+    current = _active_digest(store)
+    target = find(store, prefix) if prefix else _replaced_by(store, current)
+    short = target.digest[:SHORT]
+    if target.digest == current:
+        raise Refused(f"version {short} is active already; nothing changed")
+    if not store.latest(ACTIVATION, target.digest):
+        raise Refused(f"version {short} was never active; propose, evaluate and decide it")
+    return target, policy_delta.between(in_force(store).policy, target.policy)
+
+
+def rollback(
+    store: Store, prefix: str | None, key: Key, reason: str
+) -> tuple[Source, list[Change]]:
+    """Takes the `way_back`. What that widens is signed with the step."""
     with store.transaction():
-        current = _active_digest(store)
-        target = find(store, prefix) if prefix else _replaced_by(store, current)
-        short = target.digest[:SHORT]
-        if target.digest == current:
-            raise Refused(f"version {short} is active already; nothing changed")
-        if not store.latest(ACTIVATION, target.digest):
-            raise Refused(f"version {short} was never active; propose, evaluate and decide it")
-        _sign_step(store, ACTIVATION, target, key, ROLLED_BACK, reason)
-    return target
+        target, changes = way_back(store, prefix)
+        widens = [f"{change.unit}: {change}" for change in changes if change.effect == "wider"]
+        _sign_step(store, ACTIVATION, target, key, ROLLED_BACK, reason, widens=widens)
+    return target, changes
 
 
 def history(store: Store) -> list[dict[str, Any]]:
@@ -81,14 +93,16 @@ def history(store: Store) -> list[dict[str, Any]]:
     return [{"at": entry.at, "version": entry.key, **entry.payload} for entry in entries]
 
 
-def _sign_step(store: Store, kind: str, source: Source, key: Key, step: str, reason: str) -> None:
+def _sign_step(
+    store: Store, kind: str, source: Source, key: Key, step: str, reason: str, **more: Any
+) -> None:
     # The policy in force says who may change it. A first policy can only name its own approvers.
     current = active(store)
     ruling = current.policy if current and current.policy.approvers else source.policy
     name = key.name
     if ruling.approvers:
         name = (signers.objector if step == REJECTED else signers.approver)(ruling, key.pub)
-    details = _step(step, current.digest if current else None, by=name, reason=reason)
+    details = _step(step, current.digest if current else None, by=name, reason=reason, **more)
     signed: Envelope = key.sign(details | {"version": source.digest})
     store.append(kind, source.digest, details | {"signed": signed})
 
@@ -140,4 +154,4 @@ def _active_digest(store: Store) -> str | None:
 
 def _step(step: str, base: str | None, **details: Any) -> dict[str, Any]:
     """`base` is the version that was active at the time."""
-    return {"schema": CHANGE_SCHEMA, "step": step, "base": base, **details}
+    return {"schema": CHANGE_SCHEMA, "step": step, "base": base, "user": user(), **details}

@@ -2,25 +2,30 @@
 
 from sandbox.base.text import storable
 from sandbox.errors import Refused
+from sandbox.policy import notices
+from sandbox.policy.model import Policy
 from sandbox.record.store import Store
 
 BREAKER = "breaker"
 BREAKER_SCHEMA = "sandbox/breaker/v1"
 
 
-def trip(store: Store, agent: str, reason: str) -> None:
-    # One entry, however often the child repeats itself.
+def trip(store: Store, policy: Policy, agent: str, project: str, reason: str) -> None:
+    # One entry and one notice, however often the child repeats itself.
+    reason = storable(reason)[:500]
     with store.transaction():
-        if why_tripped(store, agent) is None:
-            _set(store, agent, True, storable(reason)[:500])
+        if why_tripped(store, agent) is not None:
+            return
+        _set(store, agent, True, reason)
+    notices.breaker_tripped(store, policy, agent, project, reason)
 
 
-def reset(store: Store, agent: str, reason: str) -> None:
+def reset(store: Store, agent: str, reason: str, user: str) -> None:
     with store.transaction():
         if why_tripped(store, agent) is None:
             others = ", ".join(tripped(store)) or "none"
             raise Refused(f"the breaker of {agent} is not tripped; tripped now: {others}")
-        _set(store, agent, False, reason)
+        _set(store, agent, False, reason, user=user)
 
 
 def why_tripped(store: Store, agent: str) -> str | None:
@@ -43,6 +48,6 @@ def refuse_if_tripped(store: Store, agents: list[str]) -> None:
             )
 
 
-def _set(store: Store, agent: str, is_tripped: bool, reason: str) -> None:
-    state = {"schema": BREAKER_SCHEMA, "tripped": is_tripped, "reason": reason}
+def _set(store: Store, agent: str, is_tripped: bool, reason: str, **more: str) -> None:
+    state = {"schema": BREAKER_SCHEMA, "tripped": is_tripped, "reason": reason, **more}
     store.append(BREAKER, agent, state)

@@ -82,7 +82,8 @@ def _screen(ask: Ask, store: Store | None, policy: Policy) -> None:
         return
     problem = f"grant: the policy forbids {forbidden}"
     if store and ask.agent and not ask.dry:
-        breakers.trip(store, ask.agent, f"packet {ask.grant.unit} asked for {forbidden}")
+        reason = f"packet {ask.grant.unit} asked for {forbidden}"
+        breakers.trip(store, policy, ask.agent, ask.project, reason)
         raise Refused(
             f"{problem}, and asking has tripped the breaker of {ask.agent}; "
             f"an operator resets it with `sandbox policy reset {ask.agent}`"

@@ -1,5 +1,6 @@
 """The policy: the operator's document, which says what packets may ask for."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
@@ -106,6 +107,35 @@ class Budget(Document):
     over_pace: Posture | None = None
 
 
+class Target(Document):
+    """Who is told, by a JSON object on the `command`'s stdin or in a POST to the `url`."""
+
+    command: Annotated[list[str], Field(min_length=1)] | None = None
+    url: str | None = None
+    on: list[Annotated[Literal["request", "breaker"], BeforeValidator(_tidy)]] = [
+        "request",
+        "breaker",
+    ]
+
+    @model_validator(mode="after")
+    def _check_address(self) -> Self:
+        if (self.command is None) == (self.url is None):
+            raise ValueError("give one of `command` and `url`")
+        if self.url is not None and not re.fullmatch(
+            r"(?i)\s*https?://[^\s/@]+(/\S*)?\s*", self.url
+        ):
+            raise ValueError("url: write one that starts with https:// or http://, with no login")
+        if self.command and "/" in self.command[0] and self.command[0][0] not in "/~":
+            raise ValueError("command: a run could replace it; write an absolute or ~ path")
+        if "\0" in "".join(self.command or ()):
+            raise ValueError("command: an argument cannot hold a NUL character")
+        return self
+
+
+def _listed(given: Any) -> Any:
+    return [given] if isinstance(given, dict) else given
+
+
 class Policy(Document):
     """Every key is optional. With no `roles`, a run needs no `--as`."""
 
@@ -126,6 +156,7 @@ class Policy(Document):
     allow_policy_flag: StrictBool = True
     parallel_runs: Count | None = None
     budget: Budget | None = None
+    notify: Annotated[list[Target], BeforeValidator(_listed), Field(max_length=8)] = []
 
     def actors(self) -> dict[str, Agent]:
         """Agents and teams, by name."""

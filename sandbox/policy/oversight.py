@@ -52,7 +52,7 @@ class Oversight:
 
     def trip(self, store: Store, reason: str) -> None:
         if self.ask.agent and not self.ask.dry:
-            breakers.trip(store, self.ask.agent, reason)
+            breakers.trip(store, self.source.policy, self.ask.agent, self.ask.project, reason)
 
     def release(self, run_id: str) -> None:
         if place := self._places.pop(run_id, None):

@@ -10,8 +10,8 @@ from typing import Any
 from sandbox.base import clock
 from sandbox.errors import Refused
 from sandbox.grant.model import Grant
-from sandbox.grant.variables import redact_command
-from sandbox.policy import signers
+from sandbox.grant.variables import redact_command, secret_values
+from sandbox.policy import notices, signers
 from sandbox.policy.ask import Ask, Launch
 from sandbox.policy.source import SHORT, Source, keep
 from sandbox.record.envelope import Envelope, digest, unseal
@@ -74,17 +74,21 @@ def file_request(store: Store, source: Source, asked: dict[str, Any]) -> Refused
     key, gates = digest(asked), "; ".join(asked["gates"])
     if not source.policy.approvers:
         return Refused(f"this run needs approval ({gates}), and the policy lists no `approvers`")
+    shown = asked | {part: redact_command(asked[part], ()) for part in _MAY_HOLD_SECRETS}
     with store.transaction():
         last = store.latest(REQUEST, key)
-        if last is None or _is_spent(last):
+        if is_new := last is None or _is_spent(last):
             keep(store, source)
-            shown = asked | {part: redact_command(asked[part], ()) for part in _MAY_HOLD_SECRETS}
             if shown != asked:
                 # The log is for ever. The exact words are kept apart, until there is an answer.
                 make_private_folder(os.path.dirname(path := exact_path(store, key)))
                 with open(path, "w", encoding="utf-8") as file:
                     json.dump(asked, file)
             append_step(store, key, REQUESTED, asked=shown)
+    if is_new:
+        # A notice leaves the machine, so it also loses what the environment shows to be secret.
+        command = redact_command(shown["command"], secret_values(os.environ))
+        notices.request_waits(store, source.policy, key[:SHORT], shown | {"command": command})
     return Refused(
         f"request {key[:SHORT]} waits for approval ({gates}); "
         f"after `sandbox approve {key[:SHORT]}`, run the same command again"

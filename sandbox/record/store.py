@@ -24,6 +24,8 @@ from sandbox.record.state import make_private_folder
 STORE_VERSION = 1
 START = "start"
 RECORD = "record"
+PRUNE = "prune"
+CHECKPOINT = "checkpoint"
 # The record of a run that has taken place is worth a longer wait for the lock.
 _RECORD_PATIENCE_SECONDS = 10.0
 _TABLES = (
@@ -34,7 +36,8 @@ _TABLES = (
     "CREATE INDEX IF NOT EXISTS entries_by_key ON entries (kind, key)",
     "CREATE INDEX IF NOT EXISTS entries_by_kind ON entries (kind)",
 )
-_RUNS = f"""SELECT seq, kind, key, at, payload FROM entries AS entry
+_ENTRIES = "SELECT seq, kind, key, at, payload FROM entries"
+_RUNS = f"""{_ENTRIES} AS entry
     WHERE (kind = '{RECORD}' OR (kind = '{START}' AND NOT EXISTS
         (SELECT 1 FROM entries WHERE kind = '{RECORD}' AND key = entry.key)))"""
 
@@ -124,6 +127,10 @@ class Store:
         else:
             found = self._select("kind = ? AND key = ? ORDER BY seq DESC LIMIT 1", kind, key)
         return found[0] if found else None
+
+    def after(self, seq: int, most: int = 200) -> list[Entry]:
+        """The next entries of any kind."""
+        return self._query(f"{_ENTRIES} WHERE seq > ? ORDER BY seq LIMIT ?", seq, most)
 
     def begin_run(self, interrupted: Envelope) -> int:
         """Enters a run, which is live until `end_run` is given the place that this returns."""
@@ -231,8 +238,7 @@ class Store:
             fcntl.fcntl(self._live, fcntl.F_OFD_SETLK, _byte_lock(kind, seq))
 
     def _select(self, condition: str, *values: str) -> list[Entry]:
-        query = f"SELECT seq, kind, key, at, payload FROM entries WHERE {condition}"
-        return self._query(query, *values)
+        return self._query(f"{_ENTRIES} WHERE {condition}", *values)
 
     def _query(self, query: str, *values: object) -> list[Entry]:
         with self._errors():

@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Sequence, Sized
 
+from sandbox.base.text import printable
 from sandbox.record.envelope import Envelope
 from sandbox.record.model import Denial, Outcome
 
@@ -31,6 +32,13 @@ def command_line(command: Sequence[str], most: int | None = None) -> str:
 
 def shortened(text: str, most: int | None) -> str:
     return text if most is None or len(text) <= most else text[: most - 3] + "..."
+
+
+def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table, in which each cell is text."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def moment(stamp: str) -> str:

@@ -53,6 +53,7 @@ def test_the_other_commands_work(world):
         ["sign", task, "--key", "planner", "-o", "signed.json"],
         ["hold"],
         ["resume"],
+        ["log"],
     ]
     # These have nothing to act on here, and have to say that.
     idle = [["kill", run_id], ["approve"], ["policy", "log"], ["hook", *PACKET[:2]]]

@@ -1,0 +1,35 @@
+"""Moments and lengths of time as a person types them."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+from sandbox.base import clock
+from sandbox.errors import Refused
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_DAYS_AGO = {"today": 0, "yesterday": 1}
+
+
+def seconds_in(text: str) -> float | None:
+    """For `30m`, `2h` or `1d`. None for anything else."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d{1,3})?) *([smhdw])", text.strip().lower())
+    return float(match[1]) * _SECONDS[match[2]] if match else None
+
+
+def stamp_of(text: str, flag: str) -> str:
+    """A date, a time or an age, as a stamp. Without a zone it is UTC, as in every listing."""
+    word, now = text.strip().lower(), clock.now()
+    try:
+        if (age := seconds_in(word.removesuffix("ago"))) is not None:
+            return clock.stamp(now - timedelta(seconds=age))
+        if word == "now":
+            return clock.stamp(now)
+        if word in _DAYS_AGO:
+            word = (now - timedelta(days=_DAYS_AGO[word])).date().isoformat()
+        moment = datetime.fromisoformat(word.upper())
+        return clock.stamp(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
+    except (ValueError, OverflowError):
+        raise Refused(
+            f"{flag}: {text[:80]!r} is not a time; write a date such as 2027-01-31, "
+            "a time such as 2027-01-31T14:00, or an age such as 30m, 2h or 7d"
+        ) from None

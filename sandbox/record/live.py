@@ -1,0 +1,38 @@
+"""What a live run has done so far: the keys of its record that are known before its end.
+
+It is a file beside the store, unsigned and outside the chain. The record replaces it.
+"""
+
+import json
+import os
+from contextlib import suppress
+from typing import Any
+
+from sandbox.record.state import make_private_folder
+
+Progress = dict[str, Any]
+_FOLDER = "live"
+
+
+def publish(state: str, run_id: str, progress: Progress) -> None:
+    path = _path(state, run_id)
+    make_private_folder(os.path.dirname(path))
+    with open(os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        file.write(json.dumps(progress))
+    os.replace(f"{path}.new", path)
+
+
+def progress_of(state: str, run_id: str) -> Progress:
+    """Empty until the run has published any."""
+    with suppress(OSError, ValueError), open(_path(state, run_id), "rb") as file:
+        return dict(json.load(file))
+    return {}
+
+
+def withdraw(state: str, run_id: str) -> None:
+    with suppress(OSError):
+        os.unlink(_path(state, run_id))
+
+
+def _path(state: str, run_id: str) -> str:
+    return os.path.join(state, _FOLDER, f"{os.path.basename(run_id)}.json")
