@@ -154,6 +154,8 @@ def why_stale(store: Store, request: Request) -> str | None:
         return "its run has stopped waiting" if asked["expires_at"] <= clock.stamp() else None
     if asked.get("expires_at") and asked["expires_at"] <= clock.stamp():
         return f"its packet expired at {asked['expires_at']}"
+    if "policy_file" not in asked:
+        return None
     try:
         in_force = source.chosen(asked["policy_file"], store).digest
     except Refused as refusal:

@@ -25,7 +25,8 @@ class _NoRedirects(HTTPRedirectHandler):
         return None
 
 
-def deliver(errand: dict[str, Any]) -> None:
+def main() -> None:
+    errand = json.load(sys.stdin)
     content = json.dumps(errand["notice"]).encode() + b"\n"
     # A socket's timeout starts again with each byte. An alarm bounds the whole delivery.
     signal.signal(signal.SIGALRM, _give_up)
@@ -74,7 +75,3 @@ def _post(url: str, content: bytes) -> None:
         raise _Undelivered(f"cannot reach the server: {error.reason}") from None
     except (OSError, HTTPException, ValueError) as error:
         raise _Undelivered(f"the exchange failed ({type(error).__name__})") from None
-
-
-if __name__ == "__main__":
-    deliver(json.load(sys.stdin))

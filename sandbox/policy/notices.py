@@ -18,6 +18,8 @@ from sandbox.record.store import Store
 NOTICE_SCHEMA = "sandbox/notice/v1"
 UNDELIVERED = "undelivered-notice"
 MAX_COURIERS = 16
+_START = "import sys; sys.path[:] = sys.argv[1:]; from sandbox.policy.courier import main; main()"
+_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _couriers = threading.BoundedSemaphore(MAX_COURIERS)
 
 
@@ -66,11 +68,12 @@ def _dispatch(errand: dict[str, Any], project: str) -> None:
     import tempfile
 
     # The courier is not confined, so it looks for nothing in a folder that a run may have written.
+    modules = [one for one in sys.path if os.path.isabs(one) and one != project]
     with tempfile.TemporaryFile(dir=errand["state"]) as letter:
         letter.write(json.dumps(errand).encode())
         letter.seek(0)
         courier = subprocess.Popen(
-            [sys.executable, "-P", "-m", "sandbox.policy.courier"],
+            [sys.executable, "-IS", "-c", _START, *modules, _PACKAGE_PARENT],
             stdin=letter,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
