@@ -51,9 +51,10 @@ def aftermath(files: Files, resolver: Resolver) -> Aftermath:
     if not files.guards.rules:
         return Aftermath([], [], [])
     before = files.survey
+    may_have_planted = not files.held_by_name or any("/.git/" in f"{one}/" for one in files.made)
     try:
-        now = files.surveyor.there_now(files.granted)
-        planted = dict(_planted_in_git(files, now, resolver))
+        now = files.surveyor.there_now(files.granted, before, git=may_have_planted)
+        planted = dict(_planted_in_git(files, now, resolver) if may_have_planted else ())
     except Refused:
         # The run has grown a tree past what can be searched.
         now, planted = Survey(unsearched=files.surveyor.trees), {}
@@ -100,11 +101,8 @@ def _is_breach(fence: Fence, files: Files) -> bool:
 
 def _planted_in_git(files: Files, now: Survey, resolver: Resolver) -> Iterator[tuple[str, str]]:
     """What would run later from the repositories, worktrees and submodules that the run made."""
-    made_any = any("/.git/" in f"{path}/" for path in files.made)
-    if files.held_by_name and not made_any:
-        return
     entries = {*now.repositories, *(one.path for one in now.fences if one.path.endswith("/.git"))}
-    if made_any:
+    if files.held_by_name:
         # Also among packages, and wherever it has been moved since.
         search = Search()
         for tree in paths.outermost(one.path for one in files.granted if one.rights & WRITE):

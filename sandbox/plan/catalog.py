@@ -7,12 +7,12 @@ from stat import S_ISLNK
 from typing import NamedTuple
 
 from sandbox.base import paths
-from sandbox.base.globs import ANY_PARTS, any_of, is_glob, matches_name, parts_of
+from sandbox.base.globs import ANY_PARTS, is_among, is_glob, matches_name, parts_of
 from sandbox.base.tables import table
 from sandbox.grant.guarded import NAMES, PATHS, REDACTED_NAMES, REDACTED_PATHS
 from sandbox.grant.primitives import SCHEDULE
 from sandbox.linux.rights import CHANGE, VISIBLE
-from sandbox.plan import disk
+from sandbox.plan import disk, memory
 from sandbox.plan.guards import INSTALLED, UNPACKED, Guard, glob_guard
 from sandbox.plan.view import Fence, freeze
 
@@ -97,7 +97,7 @@ def of_caller(home: str, project: str, moved: Moves) -> "Catalog":
 
 @lru_cache(maxsize=4096)
 def has_guarded_name(path: str) -> bool:
-    return any(map(any_of(FIRST_NAMES).match, path.split("/")))
+    return any(is_among(name, FIRST_NAMES) for name in path.split("/"))
 
 
 def is_venv(path: str) -> bool:
@@ -174,6 +174,7 @@ class Catalog:
         found, detours = Located((), [], []), []
         waiting = [("/", found.direct)] if self.guards else []
         for folder, into in waiting:
+            memory.note(folder)
             try:
                 status = os.lstat(folder)
                 if S_ISLNK(status.st_mode):

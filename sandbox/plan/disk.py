@@ -9,11 +9,10 @@ from sandbox.base import paths
 from sandbox.base.globs import is_glob, matches_name, parts_of
 from sandbox.errors import Refused
 from sandbox.linux import syscalls
+from sandbox.plan.memory import SETTLED_NS, note
 
 MAX_LINKS = 40
 MAX_GLOB_FOLDERS = 100_000
-# A folder's times move in ticks, so one that has just changed could change again unseen.
-_SETTLED_NS = 50_000_000
 
 Stamp = tuple[int, int, int]
 Sees = Callable[[str], bool]
@@ -25,6 +24,7 @@ def sees_all(_: str) -> bool:
 
 def mode_of(path: str) -> int:
     """0 if nothing is there. A symlink is not followed."""
+    note(path.rpartition("/")[0] or "/")
     try:
         return os.lstat(path).st_mode
     except (OSError, ValueError):
@@ -41,12 +41,13 @@ def is_program(path: str) -> bool:
 
 def stamp_of(found: os.stat_result) -> Stamp | None:
     """Equal stamps mean an unchanged folder. None means that it is too new to tell."""
-    if time.time_ns() - found.st_ctime_ns < _SETTLED_NS:
+    if time.time_ns() - found.st_ctime_ns < SETTLED_NS:
         return None
     return found.st_dev, found.st_ino, found.st_ctime_ns
 
 
 def entries(folder: str) -> list[os.DirEntry[str]]:
+    note(folder)
     try:
         return list(os.scandir(folder))
     except OSError:
@@ -55,6 +56,7 @@ def entries(folder: str) -> list[os.DirEntry[str]]:
 
 def head(path: str, size: int) -> bytes:
     """The start of a regular file; empty for anything else, so that a FIFO cannot stall us."""
+    note(path)
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as file:
             return file.read(size) if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else b""
@@ -64,6 +66,7 @@ def head(path: str, size: int) -> bytes:
 
 def follow(path: str, links: dict[str, str], sees: Sees = sees_all) -> str:
     """The absolute `path` without symlinks. Those on the way are added to `links`."""
+    note(paths.parent(path))
     if _is_direct(path):
         return str(path)
     done, waiting, hops = "/", path.split("/")[::-1], 0

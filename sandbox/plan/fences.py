@@ -11,13 +11,13 @@ from sandbox.base import paths
 from sandbox.base.globs import is_glob
 from sandbox.base.tables import DATA_ROOT
 from sandbox.errors import Refused
-from sandbox.grant.primitives import CREDENTIAL, REPOSITORY, SCHEDULE, SELF_GRANT
+from sandbox.grant.primitives import CREDENTIAL, SELF_GRANT
 from sandbox.linux.rights import CHANGE, READ, VISIBLE
-from sandbox.plan import catalog, disk, git
+from sandbox.plan import catalog, disk
+from sandbox.plan.following import Followed, Follower, InGit, with_targets
 from sandbox.plan.guards import Guard, Guards, glob_guard
 from sandbox.plan.redaction import redacted
 from sandbox.plan.resolve import Resolver
-from sandbox.plan.runtime import is_system
 from sandbox.plan.search import Found, Search
 from sandbox.plan.view import DENY, Allowance, Fence, freeze, hide
 
@@ -121,55 +121,70 @@ class Surveyor:
         self._asked = catalog.of_caller(resolver.home, resolver.project, given.asked)
 
     def survey(self, allowances: Iterable[Allowance]) -> Survey:
-        reach = _Reach(allowances, self._resolver.zone)
-        survey, found = self._survey(reach)
+        reach, survey = _Reach(allowances, self._resolver.zone), Survey()
+        for tree in paths.outermost(self.trees):
+            survey.guards += self.usual.within(tree) + self._asked.within(tree)
+        inherited = self._parent[0] if self._parent else Survey()
+        holding_tokens = self._find(reach, survey, inherited, fixed=True, git=True)
         if len(survey.fences) > MAX_FENCES:
             raise Refused(
                 f"deny: {len(survey.fences):,} paths would be hidden, past the limit of "
                 f"{MAX_FENCES:,}; deny their folder, or grant less"
             )
-        for path in self._may_hold_tokens(found.notable, survey):
+        for path in holding_tokens:
             if reach.rights(path) & READ and (clean := redacted(path)) is not None:
                 survey.redacted[path] = clean
         # Also what this run cannot read: it must not move those, nor the folders above them.
-        for path, clean in self._parent[0].redacted.items() if self._parent else ():
+        for path, clean in inherited.redacted.items():
             if reach.rights(path) and disk.mode_of(path):
                 survey.redacted[path] = clean
         return survey
 
-    def there_now(self, allowances: Iterable[Allowance]) -> Survey:
-        return self._survey(_Reach(allowances, self._resolver.zone))[0]
+    def there_now(self, granted: Iterable[Allowance], before: Survey, *, git: bool) -> Survey:
+        """The granted trees after the run. The rest of the host is not looked at again."""
+        resolver, now = self._resolver, Survey()
+        fixed = any(not resolver.in_project(one.folder) for one in before.guards)
+        self._find(_Reach(granted, resolver.zone), now, before, fixed=fixed, git=git)
+        return now
 
-    def _survey(self, reach: _Reach) -> tuple[Survey, Found]:
+    def _find(
+        self, reach: _Reach, survey: Survey, kept: Survey, *, fixed: bool, git: bool
+    ) -> Iterator[str]:
+        """Fills in `survey`, keeping the fences of `kept`. Gives what may hold tokens."""
         resolver, search = self._resolver, Search(self._resolver.sees)
-        survey = Survey()
         denied = list(self._denied(search, survey))
         found = search.notable(self.trees, resolver.zone)
         survey.unsearched, survey.foreign = found.unsearched, found.foreign
-        usual, asked = self.usual.locate(), self._asked.locate()
-        survey.left_open += self.usual.too_wide + self._asked.too_wide
-        for tree in paths.outermost(self.trees):
-            survey.guards += self.usual.within(tree) + self._asked.within(tree)
-        survey.guards += [one for one in usual.guards + asked.guards if reach.rights(one.folder)]
 
-        named = [*self._named(found.notable, reach, survey), *self._in_git(found, reach, survey)]
-        own = [*usual.direct, *_with_targets(usual.linked)]
-        own += self._behind_links(own, search, reach, survey)
-        targets = list(_with_targets(named))
-        callers = list(_with_targets(asked.direct + asked.linked))
-        doubtful = callers + self._behind_links(targets + callers, search, reach, survey)
-        doubtful += self._closed(found, search, reach, survey)
-        survey.never_given = {*doubtful} - {*own, *targets}
-        sure = [*_with_targets((*self.given.fences, *denied)), *_install_fences(), *own]
-        sure += sorted({*named} & {*targets})
-        if self._parent:
-            sure += self._parent[0].fences + self._parent[0].absent
-            survey.never_given |= self._parent[0].never_given
+        at_stake = (VISIBLE if reach.writes else READ) if self.trees else 0
+        follower = Follower(resolver.project, resolver.home, at_stake)
+        usual, led_away = follower.fixed(self.usual) if fixed else (Followed(), ())
+        asked, more = follower.fixed(self._asked) if fixed else (Followed(), ())
+        survey.guards += [one for one in led_away + more if reach.rights(one.folder)]
+        # A grant can start at or below a guarded name, where no search from it would meet that.
+        starts = [*self.trees, *filter(None, [self.given.entry])]
+        above = {place for start in starts for place in (start, *paths.ancestors(start))}
+        above -= {resolver.project, *paths.ancestors(resolver.project)}
+        places = found.notable + sorted(above)
+        named = follower.named(tuple(self._named(places, reach, survey)))
+        in_git = self._in_git(follower, places) if git and self.trees else InGit()
+        survey.repositories = list(in_git.repositories)
+        survey.left_open += self.usual.too_wide + self._asked.too_wide
+        for one in (usual, asked, named, in_git.followed):
+            survey.left_open += one.left_open
+
+        sure = [*with_targets((*self.given.fences, *denied)), *_install_fences()]
+        sure += [*usual.plain, *usual.targets, *usual.inner, *named.plain, *in_git.followed.plain]
+        targets = [*named.targets, *in_git.followed.targets]
+        doubtful = [*asked.plain, *asked.targets, *asked.inner, *named.inner]
+        doubtful += [*in_git.followed.inner, *self._closed(found, search, reach, survey)]
+        survey.never_given = kept.never_given | {*doubtful}.difference(sure, targets)
+        sure += kept.fences + kept.absent
         hidden = {one.path: one.primitive for one in sure if one.rights & READ}
         # The innermost fence decides, so one that is led into another kind would open a part of it.
         led = [one for one in targets + doubtful if not _opens_other_kind(one, hidden)]
         self._sort(list(dict.fromkeys(sure + led)), reach, survey)
-        return survey, found
+        return self._may_hold_tokens(places, in_git.configs)
 
     def _sort(self, wanted: list[Fence], reach: _Reach, survey: Survey) -> None:
         for fence in wanted:
@@ -204,19 +219,14 @@ class Surveyor:
             matches = search.matches(guard.folder, "/".join(guard.pattern))
             yield from (hide(path, DENY) for path in paths.outermost(matches))
 
-    def _named(self, notable: list[str], reach: _Reach, survey: Survey) -> Iterator[Fence]:
-        project = self._resolver.project
-        # A grant can start at or below a guarded name, where no search from it would meet that.
-        starts = [*self.trees, *filter(None, [self.given.entry])]
-        above = {place for start in starts for place in (start, *paths.ancestors(start))}
-        places = [*notable, *sorted(above - {project, *paths.ancestors(project)})]
+    def _named(self, places: list[str], reach: _Reach, survey: Survey) -> Iterator[Fence]:
         survey.venvs = frozenset(
             path
             for path in (*places, *reach.above)
             if "/.env" in path and catalog.is_venv(path) and self._parent_reads(path)
         )
         guards = Guards(catalog.SEARCHED, self._resolver.zone, exempt=survey.venvs)
-        for place in places:
+        for place in filter(catalog.has_guarded_name, places):
             yield from guards.fences_at(place)
             for name in catalog.GUARDED_INSIDE.get(paths.name(place), ()):
                 # Behind a symlink the name is another, so no guard would match it there.
@@ -226,61 +236,11 @@ class Surveyor:
     def _parent_reads(self, path: str) -> bool:
         return not (self._parent and self._parent[1].refused(path, self._parent[2].__contains__))
 
-    def _in_git(self, found: Found, reach: _Reach, survey: Survey) -> Iterator[Fence]:
-        if not self.trees:
-            return
-        project, home = self._resolver.project, self._resolver.home
-        own = git.directories(project) if self._resolver.zone else []
-        entry = f"{project}/.git"
-        if self._resolver.zone and disk.mode_of(entry):
-            yield freeze(entry, SCHEDULE if own and own != [entry] else REPOSITORY)
-        yield from (freeze(directory, REPOSITORY) for directory in own)
-        above = {place for tree in self.trees for place in (tree, *paths.ancestors(tree))}
-        others = {path for path in (*found.notable, *above) if path.endswith("/.git")}
-        worktrees = dict.fromkeys(own, project)
-        for path in sorted(others - {entry, *own, *paths.ancestors(project)}):
-            if disk.is_folder(path):
-                worktrees[path] = paths.parent(path)
-            elif disk.mode_of(path):
-                yield freeze(path, SCHEDULE)
-        moved = (*self.given.moved, *self.given.asked)
-        configs = catalog.git_configs(home, moved) if reach.writes else ()
-        shared = git.shared_settings(configs, home)
-        yield from (freeze(value, SCHEDULE) for key, value in shared if key == "included")
-        for directory, worktree in worktrees.items():
-            survey.repositories += git.with_modules(directory)
-            later = git.runs_later(directory, worktree, home, shared)
-            yield from (freeze(path, SCHEDULE) for path in later)
-
-    def _behind_links(
-        self, fences: list[Fence], search: Search, reach: _Reach, survey: Survey
-    ) -> list[Fence]:
-        """What the symlinks inside guarded folders lead to."""
-        waiting = dict.fromkeys(fences if self.trees else ())
-        seen, behind, resolver = set(waiting), [], self._resolver
-        while waiting:
-            folder, rights, primitive = waiting.popitem()[0]
-            is_moot = primitive == REPOSITORY or not (rights & READ or reach.writes)
-            if is_moot or is_system(folder) or not disk.is_folder(folder):
-                continue
-            inside = search.links_in(folder)
-            survey.left_open += [f"{folder}/**"] if inside.is_cut else []
-            for link, target in inside.links:
-                if target.startswith(("/usr/", "/lib/", "/dev/")) and ".." not in target:
-                    continue
-                for fence in _with_targets([Fence(link, rights, primitive)]):
-                    path = fence.path
-                    if fence in seen or paths.within(path, folder) or is_system(path):
-                        continue
-                    seen.add(fence)
-                    if paths.within(resolver.project, path) or paths.within(resolver.home, path):
-                        survey.left_open.append(link)
-                    elif len(seen) <= MAX_FENCES * 2:
-                        behind.append(fence)
-                        waiting[fence] = None
-                    else:
-                        survey.left_open.append(f"{folder}/**")
-        return behind
+    def _in_git(self, follower: Follower, places: list[str]) -> InGit:
+        zone, moved = self._resolver.zone, (*self.given.moved, *self.given.asked)
+        entries = [f"{zone}/.git"] * bool(zone) + [one for one in places if one.endswith("/.git")]
+        configs = catalog.git_configs(self._resolver.home, moved)
+        return follower.in_git(tuple(dict.fromkeys(entries)), configs)
 
     def _closed(self, found: Found, search: Search, reach: _Reach, survey: Survey) -> list[Fence]:
         """A folder that cannot be searched is hidden whole, unless the grant names it."""
@@ -294,27 +254,15 @@ class Surveyor:
         survey.closed = fences
         return fences
 
-    def _may_hold_tokens(self, notable: list[str], survey: Survey) -> Iterator[str]:
-        if not self.trees:
-            return
-        home, moved = self._resolver.home, (*self.given.moved, *self.given.asked)
-        named = [path for path in (*notable, *self.trees) if catalog.is_redacted(path)]
-        named += catalog.redacted_paths(home, moved)
-        for directory in survey.repositories:
-            named += git.configs(directory, home)
-        yield from {os.path.realpath(path) for path in named if os.access(path, os.F_OK)}
+    def _may_hold_tokens(self, places: list[str], configs: Sequence[str]) -> Iterator[str]:
+        if self.trees:
+            home, moved = self._resolver.home, (*self.given.moved, *self.given.asked)
+            named = [*filter(catalog.is_redacted, places), *catalog.redacted_paths(home, moved)]
+            present = (path for path in (*named, *configs) if os.access(path, os.F_OK))
+            yield from {disk.follow(path, {}) for path in present}
 
 
 def _opens_other_kind(fence: Fence, hidden: dict[str, str]) -> bool:
     outer = (hidden.get(place) for place in (fence.path, *paths.ancestors(fence.path)))
     is_final = fence.primitive in (DENY, SELF_GRANT)
     return not is_final and any(kind not in (None, fence.primitive) for kind in outer)
-
-
-def _with_targets(fences: Iterable[Fence]) -> Iterator[Fence]:
-    """A guarded symlink guards what it points to, and the links on the way cannot be replaced."""
-    for fence in fences:
-        links: dict[str, str] = {}
-        yield Fence(disk.follow(fence.path, links), fence.rights, fence.primitive)
-        for link in links:
-            yield Fence(link, CHANGE, fence.primitive)

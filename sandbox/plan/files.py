@@ -220,7 +220,7 @@ def _openings(
     lifting = {one.path for one in granted if one.primitive in (*GUARDED, p.REPOSITORY)}
     found: dict[str, int] = {}
     for path in places if guards.rules else ():
-        if path in lifting or catalog.has_guarded_name(path):
+        if (path in lifting or catalog.has_guarded_name(path)) and view.rights(path):
             rights = guards.refused(path) & view.rights(path)
             rights &= ~parent.guards.refused(path, parent.made.__contains__) if parent else VISIBLE
             found |= {path: rights} if rights else {}

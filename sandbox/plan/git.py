@@ -30,7 +30,7 @@ def directories(project: str) -> list[str]:
     if _pointer(f"{own}/gitdir", own) == entry and paths.name(paths.parent(own)) == "worktrees":
         return [paths.parent(paths.parent(own))]
     worktree = dict(settings(f"{own}/config", "/")).get("core.worktree")
-    return [own] if worktree and os.path.realpath(os.path.join(own, worktree)) == project else []
+    return [own] if worktree and disk.follow(os.path.join(own, worktree), {}) == project else []
 
 
 def with_modules(directory: str) -> Iterator[str]:
@@ -184,4 +184,4 @@ def _from_home(value: str, home: str) -> str:
 
 def _pointer(file: str, base: str) -> str | None:
     text = os.fsdecode(disk.head(file, 4096)).removeprefix("gitdir:").strip()
-    return os.path.realpath(os.path.join(base, text)) if text and "\0" not in text else None
+    return disk.follow(os.path.join(base, text), {}) if text and "\0" not in text else None

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from sandbox.base import paths
-from sandbox.base.globs import ANY_PARTS, any_of, is_among, is_glob, matches_path, parts_of
+from sandbox.base.globs import ANY_PARTS, is_among, is_glob, matches_name, matches_path, parts_of
 from sandbox.base.tables import table
 from sandbox.plan.view import Fence, View, deciding
 
@@ -55,6 +55,7 @@ def glob_guard(folder: str, pattern: str, rights: int, primitive: str) -> Guard:
     return Guard(folder, tuple(parts), rights, primitive)
 
 
+@lru_cache(maxsize=4096)
 def is_match(pattern: tuple[str, ...], relative: str) -> bool:
     """Whether `relative` itself is a match, and not only below one."""
     # No name holds a NUL, so with one as the last part nothing below a match counts.
@@ -74,9 +75,7 @@ class _Index:
 
     def at(self, place: str) -> list[Guard]:
         name = paths.name(place)
-        lasts = [name]
-        if any_of(self._globs).match(name):
-            lasts += [last for last in self._globs if last != name]
+        lasts = {name: 0} | {last: 0 for last in self._globs if matches_name(last, name)}
         named = [guard for last in lasts for guard in self._by_name.get(last, ())]
         return self._by_path.get(place, []) + [guard for guard in named if guard.matches(place)]
 

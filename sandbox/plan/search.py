@@ -7,9 +7,9 @@ from sandbox.base import paths
 from sandbox.base.globs import ANY_PARTS, parts_of
 from sandbox.errors import Refused
 from sandbox.grant.guarded import REDACTED_NAMES
-from sandbox.plan import catalog, disk
+from sandbox.plan import catalog, disk, memory
 from sandbox.plan.guards import is_match
-from sandbox.plan.tree import NOT_ENTERED, PACKAGE_FOLDERS, Findings, Scope, tree_of
+from sandbox.plan.tree import NOT_ENTERED, PACKAGE_FOLDERS, WATCHED_FROM, Findings, Scope, tree_of
 
 PROJECT_FOLDERS = 100_000
 HOST_FOLDERS = 5_000
@@ -87,12 +87,22 @@ class Search:
                     found.update(disk.matches(path, rest, self._sees))
         return sorted(found)
 
-    def links_in(self, folder: str) -> Findings:
-        """An agent's checkouts are no part of its settings."""
-        scope = Scope(folder, GUARDED_FOLDERS, border=f"{folder}/worktrees", with_links=True)
-        return self._find(scope, ())
-
     def _find(self, scope: Scope, names: tuple[str, ...]) -> Findings:
         findings = tree_of(scope).find(names, refresh=scope not in self._fresh)
         self._fresh.add(scope)
         return findings
+
+
+def links_in(folder: str) -> Findings:
+    """The symlinks below a guarded folder. An agent's checkouts are no part of its settings."""
+    scope = Scope(folder, GUARDED_FOLDERS, border=f"{folder}/worktrees", with_links=True)
+    found = (tree := tree_of(scope)).find(())
+    if len(tree.folders) < WATCHED_FROM:
+        for path in list(tree.folders):
+            memory.note(path)
+        # A note has to come before the look that it stands for.
+        known, found = {*tree.folders}, tree.find(())
+        if known == tree.folders.keys():
+            return found
+    memory.note_check(lambda: tree_of(scope).find(()) == found)
+    return found

@@ -6,15 +6,17 @@ tree is used. So a watch that cannot be had, or an event that is lost, costs tim
 
 import errno
 import os
+import re
 import threading
 import time
 from collections import deque
 from contextlib import suppress
+from functools import lru_cache
 from stat import S_ISDIR
 from typing import NamedTuple, TypeVar
 
 from sandbox.base import paths
-from sandbox.base.globs import any_of
+from sandbox.base.globs import any_of, is_glob
 from sandbox.base.tables import table
 from sandbox.linux import inotify
 from sandbox.plan import disk
@@ -22,6 +24,7 @@ from sandbox.plan import disk
 PATH_MAX = 4096
 # Below this many folders, checking their times is as quick as asking what has changed.
 WATCHED_FROM = 100
+# A user has few inotify instances. As many again are kept for trees ten times that size.
 MAX_WATCHED_TREES = 8
 _IDLE_SECONDS = 300
 _MAX_TREES, _MAX_KNOWN_FOLDERS, _MAX_QUERIES = 512, 400_000, 64
@@ -108,7 +111,8 @@ class Tree:
             self.inotify, self._unwatched = None, set(self.folders)
 
     def _start_watching(self) -> None:
-        if len(_watched()) < MAX_WATCHED_TREES:
+        is_large = len(self.folders) >= 10 * WATCHED_FROM
+        if len(_watched()) < MAX_WATCHED_TREES * (1 + is_large):
             with suppress(OSError):
                 self.inotify = inotify.Inotify()
 
@@ -223,9 +227,15 @@ def _note(notes: dict[str, list[T]], folder: str, found: list[T]) -> None:
 
 
 def _named(folder: str, names: list[str], wanted: tuple[str, ...]) -> list[str]:
-    if not names:
-        return []
-    return [paths.join(folder, name) for name in filter(any_of(wanted).match, names) if name]
+    plain, globs = _apart(wanted)
+    found = plain.intersection(names).union(filter(globs.match, names)) if names else ()
+    return [paths.join(folder, name) for name in found if name]
+
+
+@lru_cache(maxsize=256)
+def _apart(wanted: tuple[str, ...]) -> tuple[frozenset[str], re.Pattern[str]]:
+    """One expression for all the names would take milliseconds to compile."""
+    return frozenset(wanted), any_of(tuple(filter(is_glob, wanted)))
 
 
 def _links(listing: list[os.DirEntry[str]]) -> list[tuple[str, str]]:
