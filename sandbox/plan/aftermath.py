@@ -10,6 +10,7 @@ from sandbox.linux.rights import READ, VISIBLE, WRITE
 from sandbox.plan import catalog, disk, git
 from sandbox.plan.fences import Survey
 from sandbox.plan.files import Files, plain_primitive
+from sandbox.plan.redaction import redacted
 from sandbox.plan.resolve import Resolver
 from sandbox.plan.search import Search
 from sandbox.plan.view import DENY, Fence
@@ -44,7 +45,7 @@ def unfenced(files: Files, resolver: Resolver) -> list[str]:
 def _unsearched(files: Files, survey: Survey, resolver: Resolver) -> Iterator[str]:
     for tree in survey.unsearched:
         if files.view.rights(tree) & VISIBLE:
-            yield paths.join(resolver.shown(tree), _NAMES)
+            yield paths.join(resolver.shown(tree), "**")
 
 
 def aftermath(files: Files, resolver: Resolver) -> Aftermath:
@@ -68,6 +69,7 @@ def aftermath(files: Files, resolver: Resolver) -> Aftermath:
             planted[fence.path] = _primitive(fence, WRITE, resolver)
         if now.secrets.get(fence) != before.secrets.get(fence) and _could_read(fence.path, files):
             exposed[fence.path] = _primitive(fence, READ, resolver)
+    exposed |= dict.fromkeys(_new_tokens(files, now), p.CREDENTIAL)
     for path in files.met.copy():
         if (secret := files.guards.guard_at(path, READ)) and _could_read(path, files):
             exposed[path] = _primitive(secret, READ, resolver)
@@ -83,6 +85,17 @@ def _could_read(secret: str, files: Files) -> bool:
     return bool(
         is_readable and (is_fenced or files.guards.refused(secret, files.made.__contains__) & READ)
     )
+
+
+def _new_tokens(files: Files, now: Survey) -> Iterator[str]:
+    """Config that has got a token during the run, or that lost its stand-in by being replaced."""
+    for path in {**files.survey.configs, **now.configs}:
+        before, after = files.survey.configs.get(path), disk.version(path)
+        is_covered = path in files.redacted and before and after and before[:2] == after[:2]
+        readers = files.view.grantors(path).get(READ, [])
+        is_open = readers and all(one.primitive != p.CREDENTIAL for one in readers)
+        if before != after and is_open and not is_covered and redacted(path) is not None:
+            yield path
 
 
 def _is_breach(fence: Fence, files: Files) -> bool:

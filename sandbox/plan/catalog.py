@@ -7,7 +7,7 @@ from stat import S_ISLNK
 from typing import NamedTuple
 
 from sandbox.base import paths
-from sandbox.base.globs import ANY_PARTS, is_among, is_glob, matches_name, parts_of
+from sandbox.base.globs import ANY_PARTS, any_of, is_glob, matches_name, parts_of
 from sandbox.base.tables import table
 from sandbox.grant.guarded import NAMES, PATHS, REDACTED_NAMES, REDACTED_PATHS
 from sandbox.grant.primitives import SCHEDULE
@@ -33,6 +33,7 @@ NAMED = tuple(
 # A search starts in a granted tree, even one that lies among packages.
 SEARCHED = tuple(guard._replace(spared_in=0) if guard.may_own else guard for guard in NAMED)
 FIRST_NAMES = (*dict.fromkeys(guard.pattern[1] for guard in NAMED), ".git")
+_FIRST_PLAIN, _FIRST_GLOBS = frozenset(FIRST_NAMES), tuple(filter(is_glob, FIRST_NAMES))
 GUARDED_INSIDE = {
     first: [guard.pattern[2] for guard in NAMED if guard.pattern[1:-1] == (first,)]
     for first in FIRST_NAMES
@@ -95,9 +96,9 @@ def of_caller(home: str, project: str, moved: Moves) -> "Catalog":
     return Catalog(tuple(guards), too_wide)
 
 
-@lru_cache(maxsize=4096)
 def has_guarded_name(path: str) -> bool:
-    return any(is_among(name, FIRST_NAMES) for name in path.split("/"))
+    names = path.split("/")
+    return not _FIRST_PLAIN.isdisjoint(names) or any(map(any_of(_FIRST_GLOBS).match, names))
 
 
 def is_venv(path: str) -> bool:
@@ -167,8 +168,11 @@ class Catalog:
         self._ways: dict[str, list[str]] = {folder: [] for folder in folders | {"/"}}
         for folder in sorted(folders - {"/"}):
             self._ways[paths.parent(folder)].append(folder)
+        self._within: dict[str, list[Guard]] = {}
+        for guard in guards:
+            for tree in (guard.folder, *paths.ancestors(guard.folder)):
+                self._within.setdefault(tree, []).append(guard)
         self._listings: dict[str, tuple[disk.Stamp | None, _Listing]] = {}
-        self._by_tree: dict[str, list[Guard]] = {}
 
     def locate(self) -> Located:
         found, detours = Located((), [], []), []
@@ -192,11 +196,7 @@ class Catalog:
         return found._replace(guards=tuple(self._led_away(detours)))
 
     def within(self, tree: str) -> list[Guard]:
-        if tree not in self._by_tree:
-            if len(self._by_tree) > 1_000:
-                self._by_tree = {}
-            self._by_tree[tree] = [one for one in self.guards if paths.within(one.folder, tree)]
-        return self._by_tree[tree]
+        return self._within.get(tree, [])
 
     def _led_away(self, detours: list[str]) -> Iterator[Guard]:
         for detour in paths.outermost(detours):

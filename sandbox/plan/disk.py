@@ -121,9 +121,16 @@ def matches(folder: str, pattern: str, may_list: Sees = sees_all) -> list[str]:
     return sorted(found)
 
 
-def identity(path: str) -> tuple[int, int] | None:
+def status_of(path: str) -> os.stat_result | None:
     try:
-        found = os.lstat(path)
-    except OSError:
+        return os.lstat(path)
+    except (OSError, ValueError):
         return None
-    return found.st_dev, found.st_ino
+
+
+def identity(path: str) -> tuple[int, int] | None:
+    return (found.st_dev, found.st_ino) if (found := status_of(path)) else None
+
+
+def version(path: str) -> Stamp | None:
+    return (found.st_dev, found.st_ino, found.st_ctime_ns) if (found := status_of(path)) else None

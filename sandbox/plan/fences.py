@@ -40,6 +40,8 @@ class Survey:
     guards: list[Guard] = field(default_factory=list)
     venvs: frozenset[str] = frozenset()
     repositories: list[str] = field(default_factory=list)
+    # Each file in reach that may hold a token, as it was when it was read.
+    configs: dict[str, disk.Stamp | None] = field(default_factory=dict)
     redacted: dict[str, bytes] = field(default_factory=dict)
     unsearched: list[str] = field(default_factory=list)
     # The folders that are hidden because they cannot be searched.
@@ -125,14 +127,14 @@ class Surveyor:
         for tree in paths.outermost(self.trees):
             survey.guards += self.usual.within(tree) + self._asked.within(tree)
         inherited = self._parent[0] if self._parent else Survey()
-        holding_tokens = self._find(reach, survey, inherited, fixed=True, git=True)
+        self._find(reach, survey, inherited, fixed=True, git=True)
         if len(survey.fences) > MAX_FENCES:
             raise Refused(
                 f"deny: {len(survey.fences):,} paths would be hidden, past the limit of "
                 f"{MAX_FENCES:,}; deny their folder, or grant less"
             )
-        for path in holding_tokens:
-            if reach.rights(path) & READ and (clean := redacted(path)) is not None:
+        for path in survey.configs:
+            if (clean := redacted(path)) is not None:
                 survey.redacted[path] = clean
         # Also what this run cannot read: it must not move those, nor the folders above them.
         for path, clean in inherited.redacted.items():
@@ -147,10 +149,8 @@ class Surveyor:
         self._find(_Reach(granted, resolver.zone), now, before, fixed=fixed, git=git)
         return now
 
-    def _find(
-        self, reach: _Reach, survey: Survey, kept: Survey, *, fixed: bool, git: bool
-    ) -> Iterator[str]:
-        """Fills in `survey`, keeping the fences of `kept`. Gives what may hold tokens."""
+    def _find(self, reach: _Reach, survey: Survey, kept: Survey, *, fixed: bool, git: bool) -> None:
+        """Fills in `survey`, keeping the fences of `kept`."""
         resolver, search = self._resolver, Search(self._resolver.sees)
         denied = list(self._denied(search, survey))
         found = search.notable(self.trees, resolver.zone)
@@ -184,7 +184,8 @@ class Surveyor:
         # The innermost fence decides, so one that is led into another kind would open a part of it.
         led = [one for one in targets + doubtful if not _opens_other_kind(one, hidden)]
         self._sort(list(dict.fromkeys(sure + led)), reach, survey)
-        return self._may_hold_tokens(places, in_git.configs)
+        for path in self._may_hold_tokens(places, in_git.configs):
+            survey.configs |= {path: disk.version(path)} if reach.rights(path) & READ else {}
 
     def _sort(self, wanted: list[Fence], reach: _Reach, survey: Survey) -> None:
         for fence in wanted:

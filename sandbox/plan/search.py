@@ -1,7 +1,9 @@
 """Searches trees for guarded names and for globs. All of them share one walk of each tree."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from stat import S_ISDIR
 
 from sandbox.base import paths
 from sandbox.base.globs import ANY_PARTS, parts_of
@@ -44,7 +46,12 @@ class Search:
             Scope(tree, HOST_FOLDERS, border=project) for tree in paths.outermost(trees - inside)
         ]
         for scope in scopes:
-            tree, deep = scope.top, Scope(scope.top, PROJECT_FOLDERS, deep=True)
+            tree = scope.top
+            if not (status := disk.status_of(tree)) or not S_ISDIR(status.st_mode):
+                if status and status.st_uid != os.geteuid():
+                    found.foreign[tree] = status.st_mode & 0o777
+                continue
+            deep = Scope(tree, PROJECT_FOLDERS, deep=True)
             if paths.name(tree) == ".git":
                 scope = scope._replace(budget=1)
             elif deep in self._fresh and not paths.within(scope.border or "", tree):

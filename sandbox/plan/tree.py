@@ -265,8 +265,12 @@ def tree_of(scope: Scope) -> Tree:
         if tree := _trees.get(scope):
             return tree
         room, now, idle = _MAX_KNOWN_FOLDERS, time.monotonic(), []
-        for number, old in enumerate(sorted(_trees.values(), key=lambda one: -one.used_at), 1):
-            if (room := room - len(old.folders)) < 0 or number >= _MAX_TREES:
+        # A grant may name thousands of folders, and they are not sorted again for each.
+        is_due = len(_trees) < 32 or len(_trees) % 32 == 0
+        known = sorted(_trees.values(), key=lambda one: -one.used_at) if is_due else []
+        for number, old in enumerate(known):
+            room -= len(old.folders)
+            if room < 0 or (number >= _MAX_TREES and old.inotify is None):
                 idle.append(_trees.pop(old.scope))
             elif old.inotify is not None and now - old.used_at > _IDLE_SECONDS:
                 idle.append(old)

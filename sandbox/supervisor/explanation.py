@@ -103,7 +103,7 @@ def as_text(found: dict[str, Any]) -> str:
         "Needed and not held": found["missing"],
         "Fenced": [f"{path}: {how}" for path, how in found["fenced"].items()],
         "Shown without its tokens": found["redacted"],
-        "Not fenced; a breach if it appears": found["unfenced"],
+        "Not fenced": found["unfenced"],
         "Created first": found["creates"],
         "Variables": [", ".join(found["variables"])],
         "Limits": [f"{name} {value:.15g}" for name, value in found["limits"].items()],

@@ -156,7 +156,7 @@ def test_a_folder_that_cannot_be_listed_keeps_its_secret(either, mode):
         if os.geteuid():
             assert "closed cannot be searched" in ran.record["warnings"][0]
             _, ran = either.probe({"grant": {"read.file.project": ["closed"]}})
-            assert any(one.startswith("closed/**") for one in ran.record["unfenced"])
+            assert "closed/**" in ran.record["unfenced"]
     finally:
         folder.chmod(0o700)
 
@@ -204,10 +204,12 @@ def test_a_secret_that_is_saved_during_a_run_is_in_its_record(either):
         assert run.stdout.readline() == b"started\n"
         either.write("saved", "new").rename(either.project / ".env")
         either.write("app/.env", "made-up")
+        either.write("app/.npmrc", "//example.test/:_authToken=made-up\n")
+        either.write(".npmrc", "fund=false\n")
         run.communicate(b"\n")
     record = either.last_envelope()["body"]
     assert {".env", "app/.env"} <= {*record["unfenced"]}
-    assert record["instances"][CREDENTIAL]["held"] == [".env", "app/.env"]
+    assert record["instances"][CREDENTIAL]["held"] == [".env", "app/.env", "app/.npmrc"]
 
 
 @pytest.mark.parametrize(
@@ -226,3 +228,15 @@ def test_a_new_repository_is_a_breach_only_if_it_would_run_something(either, the
     assert (ran.returncode, ran.record["denied"]) == (0, []), ran.stderr
     assert ran.record["breaches"] == [{"primitive": SCHEDULE, "target": one} for one in breaches]
     assert "write.repository.project" in ran.record["held"]
+
+
+def test_a_callers_variable_cannot_widen_what_true_gives(world):
+    private, key = world.write("private", "text"), world.write(world.home / ".ssh/key", "made-up")
+    environ = world.env | {"KUBECONFIG": str(private), "HISTFILE": str(key)}
+    with living_in(world), sandbox.Launcher() as launcher:
+        run = partial(launcher.run, capture_output=True, text=True)
+        reader = {"grant": {"read.file.project": True, CREDENTIAL: True}}
+        assert run(["cat", private], packet=reader).stdout == "text"
+        assert "Permission denied" in run(["cat", private], packet=reader, env=environ).stderr
+        historian = {"grant": {"read.file.host": ["~"], "read.record.history": True}}
+        assert "Permission denied" in run(["cat", key], packet=historian, env=environ).stderr
