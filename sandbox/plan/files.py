@@ -177,17 +177,17 @@ def _guards(
     survey: Survey,
     parent: Files | None,
 ) -> Guards:
-    writable = paths.outermost(one.path for one in granted if one.rights & CHANGE)
+    writable = [one.path for one in granted if one.rights & CHANGE]
     rules = [*survey.guards, *map(Guard.of, survey.absent)]
     rules += catalog.NAMED + catalog.IN_GIT if surveyor.trees else ()
-    for tree in writable if len(writable) <= _MAX_TREES_APART else ("/",):
-        if not resolver.in_project(tree) or p.REPOSITORY in grant.primitives:
-            rules.append(Guard(tree, _REPOSITORIES, CHANGE, p.REPOSITORY, may_own=True))
-    if p.REPOSITORY not in grant.primitives:
-        inside = [one.path for one in granted if one.rights & CHANGE]
-        inside = paths.outermost(filter(resolver.in_project, inside))
-        for tree in inside if len(inside) <= _MAX_TREES_APART else (resolver.project,):
-            rules.append(Guard(tree, _REPOSITORIES, CHANGE, p.REPOSITORY))
+    inside = paths.outermost(filter(resolver.in_project, writable))
+    outside = paths.outermost(path for path in writable if not resolver.in_project(path))
+    for trees, top, may_own in (
+        (inside, resolver.project, p.REPOSITORY in grant.primitives),
+        (outside, "/", True),
+    ):
+        for tree in trees if len(trees) <= _MAX_TREES_APART else [top]:
+            rules.append(Guard(tree, _REPOSITORIES, CHANGE, p.REPOSITORY, may_own=may_own))
     rules += parent.guards.rules if parent else ()
     at_stake = VISIBLE if writable else READ
     lifts = [Fence("/", RIGHTS[kind], kind) for kind in GUARDED if ALL in grant.instances(kind)]
