@@ -1,5 +1,7 @@
 """Keeps text from users and children as text."""
 
+import json
+
 
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so it cannot drive a terminal."""
@@ -13,3 +15,9 @@ def storable(text: str) -> str:
     if text.isascii():
         return text
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def printable_json(value: object) -> str:
+    """JSON that `printable` leaves as it is, so that a copy of it still parses."""
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)

@@ -1,25 +1,89 @@
-"""The report: one HTML page with no script, that loads nothing."""
+"""The report: one HTML page that loads nothing. Its script only searches, filters and pages."""
 
-from collections.abc import Iterable
-from typing import Any
+from base64 import b64encode
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from hashlib import sha256
+from importlib.resources import files
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from sandbox.base.text import printable
-from sandbox.grant.primitives import PRIMITIVES
-from sandbox.record.model import Record
-from sandbox.review import matrix, timeline, words
-from sandbox.review.survey import Survey, Unit
+from sandbox.base.text import printable, printable_json
+from sandbox.grant.primitives import PRIMITIVES, SELF
+from sandbox.review import matrix, rankings, timeline, words
+from sandbox.review.briefs import ENDINGS, Brief, gravity, was_allowed
+from sandbox.review.survey import Survey
 from sandbox.review.tree import Node, forest
 
-# The page stays small however many records go in, and says what it left out.
-MOST_UNITS = 300
-MOST_RUNS = 500
-MOST_DENIALS = 200
+# The page stays usable however many records go in, and says what it left out.
+MOST_UNITS = 500
+MOST_FINDINGS = 2000
+MOST_RUNS = 10_000
+
+
+class Row(NamedTuple):
+    """A run in the tree. `absent` counts the nested runs whose records are not here."""
+
+    brief: Brief
+    parent: Brief | None
+    depth: int
+    absent: int
 
 
 def render(survey: Survey) -> str:
+    briefs = survey.runs
+    handed = rankings.handovers(briefs)
+    units = rankings.units(briefs.values())
+    delegations = rankings.delegations(briefs, handed)
+    findings = {
+        "breaches": rankings.denials(survey.breaches),
+        "denied": rankings.denials(survey.denied),
+        "observed": rankings.denials(survey.observed),
+        "failures": rankings.failures(survey.failures),
+    }
+    listed = [finding for ranked in findings.values() for finding in ranked[:MOST_FINDINGS]]
+    for finding in listed:
+        finding.runs = rankings.newest_first(finding.runs)
+    columns = timeline.columns(brief.run for brief in briefs.values())
+    newest = rankings.newest_first(briefs.values())
+    cited = [
+        *(finding.runs[0] for finding in listed),
+        *(each.runs[0] for each in delegations[:MOST_FINDINGS]),
+        *(brief for unit in units[:MOST_UNITS] for brief in (unit.worst, unit.latest)),
+        *(briefs[column.worst.id] for column in columns),
+    ]
+    rows = _rows(briefs, [*newest[:MOST_RUNS], *cited])
+    places = {row.brief.run.id: place for place, row in enumerate(rows)}
+    script, style = _asset("report.js"), _asset("report.css")
+    return (
+        _templates(places)
+        .get_template("report.html")
+        .render(
+            findings,
+            survey=survey,
+            first=newest[-1].run.started_at,
+            last=newest[0].run.started_at,
+            endings=Counter(brief.ending for brief in newest),
+            units=units,
+            columns=columns,
+            delegations=delegations,
+            handed=handed,
+            rows=rows,
+            script=script,
+            script_digest=b64encode(sha256(script.encode()).digest()).decode(),
+            style=style,
+        )
+    )
+
+
+def _templates(places: Mapping[str, int]) -> Environment:
+    """`places` has each listed run's place in the tree, by which the script knows it."""
+
+    def places_of(briefs: Iterable[Brief]) -> str:
+        return " ".join(str(places[each.run.id]) for each in briefs if each.run.id in places)
+
     pages = Environment(
         loader=PackageLoader("sandbox.review", "page"),
         autoescape=True,
@@ -30,32 +94,27 @@ def render(survey: Survey) -> str:
     )
     pages.filters.update(
         counted=words.count,
-        size=words.size,
+        number="{:,}".format,
         moment=words.moment,
         shortened=words.shortened,
-        remedy=words.remedy,
-        signed_terms=words.signed_terms,
+        json=printable_json,
+        gravity=gravity,
+        places=places_of,
+        granted=lambda names: [name for name in names if name != SELF],
     )
-    units = sorted(survey.units.values(), key=_most_exposed_first)
-    trees = _latest_trees(forest(survey.runs.values()))
-    times = sorted(run.started_at for run in survey.runs.values())
-    return pages.get_template("report.html").render(
-        survey=survey,
-        first=times[0],
-        last=times[-1],
-        primitives=list(PRIMITIVES.values()),
-        marks=matrix.MARKS,
-        matrix_row=matrix.row,
-        units=units[:MOST_UNITS],
-        exposed=sum(bool(unit.latest.exposure) for unit in units),
-        unsure=sum(unit.latest.exposure is None for unit in units),
-        governed=[unit.latest for unit in units[:MOST_UNITS] if _is_governed(unit.latest)],
-        columns=timeline.columns(survey.runs.values()),
-        trees=trees,
-        runs_drawn=sum(1 for tree in trees for _ in tree.walk()),
-        denied=sorted(survey.denied.values(), key=lambda each: -each.times)[:MOST_DENIALS],
-        breaches=survey.breaches.most_common(MOST_DENIALS),
+    pages.tests.update(allowed=was_allowed, unlisted=words.UNLISTED.__contains__)
+    pages.globals.update(
+        PRIMITIVES=PRIMITIVES,
+        ENDINGS=ENDINGS,
+        MOST_UNITS=MOST_UNITS,
+        MOST_FINDINGS=MOST_FINDINGS,
+        matrix=matrix,
     )
+    return pages
+
+
+def _asset(name: str) -> Markup:
+    return Markup(files("sandbox.review").joinpath("page", name).read_text(encoding="utf-8"))
 
 
 def _as_text(value: Any) -> Any:
@@ -63,28 +122,20 @@ def _as_text(value: Any) -> Any:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def _most_exposed_first(unit: Unit) -> tuple[int, bool, int, str]:
-    exposure = unit.latest.exposure
-    return -len(exposure or ()), exposure is not None, -unit.most_exposure, unit.latest.unit
+def _rows(briefs: Mapping[str, Brief], wanted: Iterable[Brief]) -> list[Row]:
+    """The wanted runs and all above them: the newest tree first, each child after its parent."""
+    kept: set[str] = set()
+    for brief in wanted:
+        key = brief.run.id
+        while key in briefs and key not in kept:
+            kept.add(key)
+            key = briefs[key].run.parent or ""
 
+    def below(node: Node, parent: Brief | None, depth: int) -> Iterator[Row]:
+        brief = briefs[node.run.id]
+        yield Row(brief, parent, depth, sum(key not in briefs for key in node.absent))
+        for child in node.children:
+            yield from below(child, brief, depth + 1)
 
-def _is_governed(record: Record) -> bool:
-    terms = record.governance
-    return any((terms.agent, terms.role, terms.observed, terms.approval, terms.override))
-
-
-def _latest_trees(roots: list[Node]) -> list[Node]:
-    """Newest first, cut to MOST_RUNS runs in all."""
-    room = MOST_RUNS
-
-    def cut(nodes: Iterable[Node]) -> list[Node]:
-        nonlocal room
-        kept = []
-        for node in nodes:
-            if room == 0:
-                break
-            room -= 1
-            kept.append(Node(node.run, cut(node.children), node.absent))
-        return kept
-
-    return cut(reversed(roots))
+    roots = forest(brief.run for key, brief in briefs.items() if key in kept)
+    return [row for root in reversed(roots) for row in below(root, None, 0)]

@@ -1,60 +1,70 @@
 """Gathers from many records what the report draws, keeping little of each."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from sandbox.errors import Refused
 from sandbox.record.envelope import fingerprint
-from sandbox.record.model import Denial, Record
 from sandbox.review import stored
+from sandbox.review.briefs import Brief, brief_of, was_allowed
 from sandbox.review.sources import find_records
-from sandbox.review.tree import Run
 from sandbox.review.trust import Opened, Trust, open_record
 
 
 @dataclass
-class Unit:
-    """`latest` is its latest run that started, or its latest refusal if none did."""
+class Finding:
+    """One thing that happened to a unit's runs. `fix` and `hint` are a denial's."""
 
-    latest: Record
-    runs: int = 0
-    most_exposure: int = 0
-
-
-@dataclass
-class Denied:
     unit: str
-    denial: Denial
+    kind: str
+    subject: str
+    layer: str = ""
+    fix: dict[str, Any] | None = None
+    hint: str | None = None
     times: int = 0
-    runs: int = 0
+    runs: list[Brief] = field(default_factory=list)
+
+
+Findings = dict[tuple[str, str, str], Finding]
 
 
 @dataclass
 class Survey:
-    runs: dict[str, Run] = field(default_factory=dict)
-    units: dict[str, Unit] = field(default_factory=dict)
-    denied: dict[tuple[str, str, str], Denied] = field(default_factory=dict)
-    breaches: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+    """Findings are filed by unit, kind and subject: a primitive and its target, or an ending
+    and its reason.
+    """
+
+    runs: dict[str, Brief] = field(default_factory=dict)
+    denied: Findings = field(default_factory=dict)
+    observed: Findings = field(default_factory=dict)
+    breaches: Findings = field(default_factory=dict)
+    failures: Findings = field(default_factory=dict)
     launchers: dict[str, bool] = field(default_factory=dict)
 
     def add(self, opened: Opened, live: bool) -> None:
         record = opened.record
         if record.id in self.runs:
             return
-        self.runs[record.id] = Run.of(record, live=live)
+        brief = self.runs[record.id] = brief_of(record, live=live)
         self.launchers[fingerprint(opened.launcher)] = opened.trusted
-        unit = self.units.setdefault(record.unit, Unit(record))
-        unit.latest = max(unit.latest, record, key=_recency)
-        unit.runs += 1
-        unit.most_exposure = max(unit.most_exposure, len(record.exposure or ()))
         for denial in record.denied or ():
-            key = (record.unit, denial.primitive, denial.target)
-            denied = self.denied.setdefault(key, Denied(record.unit, denial))
-            denied.times += denial.count
-            denied.runs += 1
-        self.breaches.update((record.unit, each.primitive, each.target) for each in record.breaches)
+            among = self.observed if was_allowed(denial) else self.denied
+            found = _note(among, brief, denial.primitive, denial.target, denial.count)
+            found.layer, found.fix, found.hint = denial.layer, denial.fix, denial.hint
+        for breach in record.breaches:
+            _note(self.breaches, brief, breach.primitive, breach.target)
+        if brief.reason:
+            _note(self.failures, brief, brief.ending, brief.reason)
+
+
+def _note(findings: Findings, brief: Brief, kind: str, subject: str, times: int = 1) -> Finding:
+    key = (brief.run.unit, kind, subject)
+    found = findings.setdefault(key, Finding(*key))
+    found.times += times
+    if not found.runs or found.runs[-1] is not brief:
+        found.runs.append(brief)
+    return found
 
 
 def survey(arguments: Sequence[str], trust: Trust) -> Survey:
@@ -88,7 +98,3 @@ def _records(argument: str | None) -> Iterator[tuple[Any, str, bool]]:
             yield from stored.subtree(store, store.run(argument).key)
     else:
         yield from ((document, place, False) for place, document in find_records(argument))
-
-
-def _recency(record: Record) -> tuple[bool, str]:
-    return record.held is not None, record.outcome.started_at

@@ -16,7 +16,7 @@ class Column(NamedTuple):
     runs: int
     exposure: int | None
     unknown: int
-    worst_unit: str
+    worst: Run
 
 
 def columns(runs: Iterable[Run]) -> list[Column]:
@@ -30,4 +30,4 @@ def _column(runs: list[Run]) -> Column:
     worst = max(runs, key=lambda run: -1 if run.exposure is None else len(run.exposure))
     exposure = None if worst.exposure is None else len(worst.exposure)
     unknown = sum(run.exposure is None for run in runs)
-    return Column(runs[0], runs[-1], len(runs), exposure, unknown, worst.unit)
+    return Column(runs[0], runs[-1], len(runs), exposure, unknown, worst)

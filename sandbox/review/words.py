@@ -1,12 +1,14 @@
 """Small phrases that the text, the Markdown and the page share."""
 
-import json
 import shlex
 from collections.abc import Sequence, Sized
 
-from sandbox.base.text import printable
+from sandbox.base.text import printable, printable_json
 from sandbox.record.envelope import Envelope
 from sandbox.record.model import Denial, Outcome
+
+# What the tracer and the gateway put for all the targets past their limit.
+UNLISTED = ("(more)", "(others)")
 
 
 def count(number: int, noun: str) -> str:
@@ -46,8 +48,14 @@ def moment(stamp: str) -> str:
     return stamp[:19].replace("T", " ")
 
 
+def targets(denials: Sequence[Denial]) -> str:
+    """How many were denied. A record lists only so many, and "200+" says that there were more."""
+    listed = sum(denial.target not in UNLISTED for denial in denials)
+    return f"{listed:,}{'+' if listed < len(denials) else ''}"
+
+
 def remedy(denial: Denial) -> str:
-    fragment = json.dumps(denial.fix, ensure_ascii=False) if denial.fix else None
+    fragment = printable_json(denial.fix) if denial.fix else None
     return "; ".join(filter(None, (fragment, denial.hint))) or "no grant may allow it"
 
 
