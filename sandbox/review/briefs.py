@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sandbox.grant import primitives as p
 from sandbox.grant.excess import excess
 from sandbox.grant.model import Grant
-from sandbox.record.model import Denial, Record
+from sandbox.record.model import Denial, Instances, Record
 from sandbox.review import holdings, matrix, words
 from sandbox.review.tree import Run
 
@@ -136,14 +136,10 @@ def _held(record: Record) -> Iterator[Held]:
     for primitive, mark in matrix.row(record.held or (), record.needs).items():
         if mark is matrix.NEITHER or primitive == p.SELF or record.held is None:
             continue
-        instances = record.instances.get(primitive)
-        held = [
-            one
-            for one in (instances.held if instances else ())
-            if not one.startswith(holdings.HELPER)
-        ]
+        instances = record.instances.get(primitive, Instances())
+        held = [one for one in instances.held if not one.startswith(holdings.HELPER)]
         used = "unknown" if record.used is None else "yes" if primitive in record.used else "no"
-        yield Held(primitive, mark, _some(held), _some(instances and instances.used) or used)
+        yield Held(primitive, mark, _some(held), _some(instances.used) or used)
 
 
 def _facts(record: Record) -> Iterator[tuple[str, str]]:

@@ -112,10 +112,9 @@ def test_the_keyboard_searches_and_the_headings_stay_in_view(open_page, history,
     page.keyboard.type("DATA/199")
     assert [row.split()[1] for row in rows(page, "denied")] == ["data/199"]
     page.fill("#search", "id_ed25519 update")
-    for _ in range(3):
-        page.keyboard.press("Tab")
+    page.keyboard.press("Tab")
     page.keyboard.press("Enter")
-    assert history[0]["body"]["id"] in page.inner_text(name_of(history[0]))
+    expect(page.locator(name_of(history[0]))).to_have_attribute("open", "")
     page.fill("#search", "no such thing")
     assert "Nothing matches" in page.inner_text("main")
 
