@@ -7,10 +7,11 @@ from typing import IO, Any, Literal, TypedDict
 
 from sandbox.base import terminal
 from sandbox.errors import Refused
-from sandbox.wire import client
+from sandbox.wire import client, granting
 
 Path = str | os.PathLike[str]
 Command = Sequence[str | bytes | os.PathLike[str]]
+Many = Path | Sequence[Path]
 Stream = int | IO[Any] | None
 
 
@@ -18,6 +19,17 @@ class Options(TypedDict, total=False):
     """`packet` is a path or a document. `env` is what the packet's `env.pass` picks from."""
 
     packet: Path | Mapping[str, Any]
+    read: Many
+    write: Many
+    exec: Many
+    net: Many
+    git: bool
+    env_pass: Many
+    env_set: Mapping[str, str]
+    secret: Many
+    deny: Many
+    home: str | None
+    preset: Many
     project: Path | None
     policy: Path | None
     agent: str | None
@@ -49,12 +61,15 @@ class RunOptions(StreamOptions, total=False):
 def request(command: Command, options: StreamOptions) -> "client.FieldList":
     if unknown := options.keys() - StreamOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    if "packet" not in options:
+    words = [command] if isinstance(command, str | bytes | os.PathLike) else command
+    argv, flags = [os.fspath(word) for word in words], _granting_flags(options)
+    if "packet" not in options and not flags:
         raise TypeError("missing keyword argument 'packet'; {\"grant\": {}} grants nothing")
-    packet = options["packet"]
-    if isinstance(packet, Mapping):
+    if "packet" not in options:
+        fields: client.FieldList = [("packet", granting.empty_packet(argv))]
+    elif isinstance(packet := options["packet"], Mapping):
         try:
-            fields: client.FieldList = [("packet", json.dumps(dict(packet), default=os.fspath))]
+            fields = [("packet", json.dumps(dict(packet), default=os.fspath))]
         except (TypeError, ValueError, RecursionError) as error:
             raise Refused(f"packet: not a JSON document: {error}") from None
     else:
@@ -72,6 +87,20 @@ def request(command: Command, options: StreamOptions) -> "client.FieldList":
     cwd, environ = os.path.abspath(options.get("cwd") or "."), options.get("env")
     if not os.path.isdir(cwd):
         raise Refused(f"cwd: {cwd} is not a folder")
-    words = [command] if isinstance(command, str | bytes | os.PathLike) else command
-    argv = [os.fspath(word) for word in words]
+    if flags:
+        fields += granting.fields(flags, cwd, os.fspath(options.get("project") or ""))
     return client.request(argv, cwd, os.environ if environ is None else environ, fields)
+
+
+def _granting_flags(options: Mapping[str, Any]) -> dict[str, list[str]]:
+    def listed(name: str) -> list[str]:
+        given = options.get(name) or ()
+        return [
+            os.fspath(one) for one in ([given] if isinstance(given, str | os.PathLike) else given)
+        ]
+
+    names = ("read", "write", "exec", "net", "secret", "deny", "home", "preset")
+    flags = {name: listed(name) for name in names} | {"git": [""] * bool(options.get("git"))}
+    values = (f"{name}={value}" for name, value in (options.get("env_set") or {}).items())
+    flags["env"] = [*listed("env_pass"), *values]
+    return {name: given for name, given in flags.items() if given}

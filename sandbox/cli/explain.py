@@ -3,14 +3,14 @@ from typing import Any
 
 import click
 
-from sandbox.cli.launching import SHORTHAND, request_fields
+from sandbox.cli.launching import GRANTING, request_fields
 from sandbox.cli.run_options import PASS_THROUGH, collected, with_options
 
 
 @click.command(context_settings=PASS_THROUGH)
 @with_options(
     "packet",
-    *SHORTHAND,
+    *GRANTING,
     "project",
     "policy",
     "as",

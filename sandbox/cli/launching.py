@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 REFUSED = 125
 SWITCHES = ("quiet", "no-trace", "observe", "allow-weaker")
-SHORTHAND = ("read", "write", "exec", "net")
-VALUED = ("packet", "project", "policy", "as", "record", "isolation", *SHORTHAND)
+GRANTING = ("read", "write", "exec", "net", "git", "env", "secret", "deny", "home", "preset")
+VALUED = ("packet", "project", "policy", "as", "record", "isolation", *GRANTING)
 
 
 def plainly_parsed(arguments: list[str]) -> tuple[Options, list[str]] | None:
@@ -34,7 +34,7 @@ def plainly_parsed(arguments: list[str]) -> tuple[Options, list[str]] | None:
             return (options, command) if (command := list(waiting)) else None
         if name not in VALUED and name not in SWITCHES:
             return None
-        value = next(waiting, "--") if name in VALUED else ""
+        value = next(waiting, "--") if name in VALUED and name != "git" else ""
         if value == "--":
             return None
         options.setdefault(name, []).append(value)
@@ -46,14 +46,15 @@ def request_fields(options: Options, command: Sequence[str]) -> FieldList:
     fields += [(name, options[name][-1]) for name in ("as", "isolation") if name in options]
     fields += [(n, os.path.abspath(options[n][-1])) for n in ("project", "policy") if n in options]
     fields += [("ignored", str(number)) for number in terminal.ignored_signals()]
-    if "packet" not in options:
-        from sandbox.cli.shorthand import packet_of
-
-        fields.append(("packet", packet_of(options, command)))
-    elif len(options["packet"]) > 1 or any(name in options for name in SHORTHAND):
-        raise Refused("--packet: give one packet, or --read, --write, --exec and --net; not both")
-    else:
+    if len(options.get("packet", ())) > 1:
+        raise Refused("--packet: give one packet; --preset and the granting flags add to it")
+    if "packet" in options:
         fields += client.packet_fields(options["packet"][0])
+    if "packet" not in options or options.keys() & GRANTING:
+        from sandbox.wire import granting
+
+        fields += [] if "packet" in options else [("packet", granting.empty_packet(command))]
+        fields += granting.fields(options, os.getcwd(), "".join(options.get("project", ())[-1:]))
     return client.request(command, os.getcwd(), os.environ, fields)
 
 

@@ -11,11 +11,12 @@ from sandbox.base.text import printable
 from sandbox.errors import SandboxError, Unverified
 
 COMMANDS = (
-    "run", "explain", "learn", "diff", "runs", "show", "verify", "report", "reach", "doctor",
-    "schema", "serve", "keygen", "sign", "approve", "policy", "hold", "resume", "kill", "hook",
-    "log",
+    "run", "shell", "explain", "learn", "allow", "presets", "diff", "runs", "show", "verify",
+    "report", "reach", "doctor", "schema", "serve", "keygen", "sign", "approve", "policy", "hold",
+    "resume", "kill", "hook", "log",
 )  # fmt: skip
-NEED_LINUX = ("run", "explain", "learn", "reach", "doctor", "serve")
+RUNNING = ("run", "shell")
+NEED_LINUX = ("run", "shell", "explain", "learn", "reach", "doctor", "serve")
 
 FINDING = 1
 BAD_INPUT = 2
@@ -53,7 +54,7 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
-            if ctx.invoked_subcommand != "run":
+            if ctx.invoked_subcommand not in RUNNING:
                 raise
             # Exit 2 from `run` would look like the child's own.
             error.show()
@@ -62,7 +63,7 @@ class Commands(click.Group):
             raise
         except (SandboxError, OSError) as error:
             click.echo(f"sandbox: {printable(str(error))}", err=True)
-            if ctx.invoked_subcommand == "run":
+            if ctx.invoked_subcommand in RUNNING:
                 ctx.exit(REFUSED)
             is_finding = isinstance(error, Unverified) and ctx.invoked_subcommand == "verify"
             ctx.exit(FINDING if is_finding else BAD_INPUT)

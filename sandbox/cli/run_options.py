@@ -1,4 +1,4 @@
-"""The options that `run`, `explain` and `learn` share."""
+"""The options that `run`, `explain`, `learn` and `shell` share."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,10 +10,16 @@ PASS_THROUGH = {"allow_interspersed_args": False}
 
 _OPTIONS: dict[str, tuple[str | None, str]] = {
     "packet": ("FILE", "The task packet, plain or signed."),
-    "read": ("PATH", "Without a packet: read this path. May be repeated."),
-    "write": ("PATH", "Without a packet: write this path. May be repeated."),
-    "exec": ("PROGRAM", "Without a packet: start this program; '*' is any."),
-    "net": ("HOST[:PORT]", "Without a packet: reach this host; '*' is any public one."),
+    "read": ("PATH", "Also read this path. Granting flags may be repeated."),
+    "write": ("PATH", "Also write this path."),
+    "exec": ("PROGRAM", "Also start this program; '*' is any."),
+    "net": ("HOST[:PORT]", "Also reach this host; '*' is any public one."),
+    "git": (None, "Also write the project's git directory, less its hooks and config."),
+    "env": ("NAME[=VALUE]", "Pass this variable of yours, or set it."),
+    "secret": ("PATH|env:NAME", "Also read this credential."),
+    "deny": ("PATTERN", "Hide this path or glob, whatever is granted."),
+    "home": ("NAME", "Keep HOME between this project's runs, under this name."),
+    "preset": ("NAME", "Add this fragment of a packet; `sandbox presets` lists them."),
     "project": ("DIR", "The project's folder. The default is the working directory."),
     "policy": ("FILE", "The operator's policy. The default is the active one."),
     "as": ("NAME", "The agent or team, as the policy names it."),
@@ -26,11 +32,16 @@ _OPTIONS: dict[str, tuple[str | None, str]] = {
 }
 
 
-def with_options(*names: str, **helps: str) -> Callable[[Command], Command]:
+def with_options(
+    *names: str, takes_command: bool = True, **helps: str
+) -> Callable[[Command], Command]:
     """Adds the named options, or all, and the command to run."""
 
     def decorate(function: Command) -> Command:
-        function = click.argument("argv", nargs=-1, required=True, metavar="-- CMD...")(function)
+        if takes_command:
+            function = click.argument("argv", nargs=-1, required=True, metavar="-- CMD...")(
+                function
+            )
         for name in reversed(names or tuple(_OPTIONS)):
             metavar, text = _OPTIONS[name]
             kind: dict[str, Any] = (

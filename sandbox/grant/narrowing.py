@@ -56,7 +56,7 @@ def inherit(grant: Grant, ceiling: Grant) -> Grant:
     return replace(
         grant,
         primitives={
-            primitive: ceiling.primitives.get(primitive, named) if ALL in named else named
+            primitive: _filled(named, ceiling.primitives.get(primitive))
             for primitive, named in grant.primitives.items()
         },
         limits=grant.limits.model_copy(update=ceiling.limits.stated() | grant.limits.stated()),
@@ -65,6 +65,13 @@ def inherit(grant: Grant, ceiling: Grant) -> Grant:
         expires_at=grant.expires_at or ceiling.expires_at,
         isolation=max(grant.isolation, ceiling.isolation, key=strength),
     )
+
+
+def _filled(named: tuple[str, ...], offered: tuple[str, ...] | None) -> tuple[str, ...]:
+    if ALL not in named or offered is None:
+        return named
+    beside = [instance for instance in named if instance != ALL and instance not in offered]
+    return (*offered, *beside) if beside else offered
 
 
 def refuse_excess(grant: Grant, ceiling: Grant, holder: str) -> None:

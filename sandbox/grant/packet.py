@@ -22,6 +22,8 @@ from sandbox.grant.primitives import PRIMITIVES, primitive_named
 
 MAX_INSTANCES = 10_000
 PACKET_SCHEMA = "sandbox/packet/v1"
+# Any program, or each guarded path, is not yet every one that can be named.
+BESIDE_TRUE = ("program", "guarded-path", "socket")
 _PATH_KINDS = ("project-path", "host-path", "guarded-path")
 
 
@@ -58,6 +60,8 @@ def _grant(given: Any) -> dict[str, tuple[str, ...]]:
 
 def _instance(primitive: str, index: int, item: Any) -> str:
     try:
+        if item is True and PRIMITIVES[primitive].instances in BESIDE_TRUE:
+            return instances.ALL
         if isinstance(item, str):
             return instances.normalise(primitive, item)
         if PRIMITIVES[primitive].instances not in _PATH_KINDS:
@@ -118,7 +122,7 @@ _GRANT_SCHEMA: dict[str, Any] = {
             "additionalProperties": {
                 "type": ["boolean", "array"],
                 "items": {
-                    "type": ["string", "object"],
+                    "type": ["string", "object", "boolean"],
                     "properties": {"file": {"type": "string"}},
                     "required": ["file"],
                     "additionalProperties": False,

@@ -41,7 +41,7 @@ def _expand(primitive: str, named: tuple[str, ...]) -> tuple[str, ...]:
         return named
     if kind in _MUST_NAME:
         raise Refused(f"grant: {primitive}: true names nothing here; {_MUST_NAME[kind]}")
-    return (kind_of(primitive).whole,)
+    return named if (whole := kind_of(primitive).whole) == ALL else (whole,)
 
 
 def _above(grant: Grant, level: str) -> str | None:

@@ -12,8 +12,10 @@ from sandbox.learning import packets
 from sandbox.learning.least import least_grant
 from sandbox.linux.handle import Spawner
 from sandbox.plan import node
+from sandbox.supervisor.admission import Admission, Ceiling
 from sandbox.supervisor.foreground import run_here
 from sandbox.supervisor.request import Request, Result
+from sandbox.supervisor.resources import home_folder
 
 
 def learn(request: Request, output: str, *, merge: bool, keep_failed: bool) -> tuple[Result, str]:
@@ -46,6 +48,11 @@ def learn(request: Request, output: str, *, merge: bool, keep_failed: bool) -> t
     if any(map(node.is_node, programs)) and "execute.process.host" not in grant:
         # It was learned without Node's own layer, which refuses more than the kernel does.
         more["node_permission"] = False
-    packet = packets.learned(grant, packets.opened(request.packet, "packet"), earlier, more)
+    packet = packets.learned(grant, _ceiling(request), earlier, more)
     target.write(json.dumps(packet, indent=2).encode() + b"\n")
     return result, printable(f"wrote {output}: {', '.join(packet['grant']) or 'it needs no grant'}")
+
+
+def _ceiling(request: Request) -> packets.Document:
+    """The packet that the run had, with all that flags added to it."""
+    return dict(Admission(request, home_folder(), None, Ceiling()).open().document)

@@ -18,7 +18,9 @@ _LOCALE = frozenset(
 
 
 def basic(environ: Mapping[str, str]) -> dict[str, str]:
-    return {name: environ[name] for name in sorted((_BASIC | _LOCALE) & environ.keys())}
+    found = {name: environ[name] for name in sorted((_BASIC | _LOCALE) & environ.keys())}
+    # `sandbox shell` sets its prompt so, which needs no change to a packet that may be signed.
+    return found | ({"PS1": environ["SANDBOX_PS1"]} if "SANDBOX_PS1" in environ else {})
 
 
 def passed(grant: Grant, environ: Mapping[str, str], withheld: Collection[str]) -> dict[str, str]:
@@ -38,6 +40,7 @@ def passed(grant: Grant, environ: Mapping[str, str], withheld: Collection[str]) 
         elif name in grant.env_pass and not is_glob(name):
             raise Refused(
                 f"env.pass: {name} looks secret; "
-                f'grant {{"{CREDENTIAL}": ["{VARIABLE}{name}"]}} to pass it'
+                f'grant {{"{CREDENTIAL}": ["{VARIABLE}{name}"]}} to pass it, '
+                f"as --secret {VARIABLE}{name} does"
             )
     return found

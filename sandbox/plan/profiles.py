@@ -50,7 +50,7 @@ def load(own_folder: str | None) -> tuple[Profile, ...]:
 
 @lru_cache(maxsize=1)
 def _shipped() -> tuple[Profile, ...]:
-    files = sorted(item.path for item in disk.entries(f"{DATA_ROOT}/profiles"))
+    files = sorted(item.path for item in disk.entries(f"{DATA_ROOT}/profiles") if item.is_file())
     return tuple(_parse(file, disk.head(file, MAX_BYTES)) for file in files)
 
 

@@ -142,6 +142,7 @@ class Record(Part):
     altitude: str | None = None
     altitude_inferred: bool = False
     mandate: str | None = None
+    presets: dict[str, dict[str, Any]] = {}
     command: list[str]
     digests: Digests
     outcome: Outcome

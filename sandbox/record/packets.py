@@ -1,8 +1,10 @@
 """Opens a packet, plain or signed."""
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from sandbox.base import documents
+from sandbox.errors import Refused
 from sandbox.grant.model import Grant, grant_of
 from sandbox.grant.packet import Packet
 from sandbox.record.envelope import digest, is_envelope, unseal
@@ -14,11 +16,30 @@ class OpenedPacket(NamedTuple):
     grant: Grant
     digest: str
     issuer: str | None
+    document: Mapping[str, Any] = {}
 
 
-def open_packet(raw: bytes, what: str, default_unit: str) -> OpenedPacket:
+class Addition(NamedTuple):
+    """A fragment of a packet. A preset's `yields` where the packet sets the same thing."""
+
+    fragment: dict[str, Any]
+    yields: bool
+
+
+def open_packet(
+    raw: bytes, what: str, default_unit: str, additions: Sequence[Addition] = ()
+) -> OpenedPacket:
+    """With `additions` it is the packet that says all of it, and has that packet's digest."""
     body, issuer = documents.parse(raw, what), None
     if is_envelope(body):
         body, issuer = unseal(body, what)
+        if additions:
+            raise Refused(f"{what} is signed, so no flag can add to it; leave those flags out")
     packet = documents.validate(Packet, body, what)
-    return OpenedPacket(grant_of(packet, default_unit), digest(body), issuer)
+    for fragment, yields in additions:
+        from sandbox.grant.merging import merged
+
+        documents.validate(Packet, {"grant": {}} | fragment, "flags")
+        body = merged(body, fragment, yields=yields)
+        packet = documents.validate(Packet, body, what)
+    return OpenedPacket(grant_of(packet, default_unit), digest(body), issuer, body)

@@ -199,8 +199,9 @@ def _exposure(base: Holding, head: Holding) -> Changes:
 def _beside_reach(base: Holding, head: Holding, before: Grant, after: Grant) -> Changes:
     """What a reviewer should see, though no ceiling would refuse it."""
     change = partial(Change, head.unit)
+    # A command can set any variable itself, but LD_PRELOAD or NODE_OPTIONS change what runs.
     for name in sorted({*after.env_set} - {*before.env_set, *before.env_pass}):
-        yield change("warning", "env.set", name, "newly set")
+        yield change("wider", "env.set", name, "gained")
     if after.node_permission is False and before.node_permission is not False:
         yield change("warning", "node_permission", "false", "Node's own layer is now off")
     if base.runs and base.grant and head.grant and base.grant.isolation == head.grant.isolation:

@@ -2,9 +2,9 @@
 
 import os
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sandbox.base import clock, paths
+from sandbox.base import clock, documents, paths
 from sandbox.base.text import storable
 from sandbox.errors import Refused
 from sandbox.grant.excess import strength
@@ -20,7 +20,7 @@ from sandbox.policy import switch
 from sandbox.policy.ask import Ask, Launch
 from sandbox.policy.deciding import decide, screen
 from sandbox.policy.decision import Decision
-from sandbox.record.packets import OpenedPacket, open_packet
+from sandbox.record.packets import Addition, OpenedPacket, open_packet
 from sandbox.record.store import Store
 from sandbox.supervisor.bounds import refuse_beyond
 from sandbox.supervisor.request import Request
@@ -62,6 +62,7 @@ class Admission:
         self.request, self._home, self._parent, self._ceiling = request, home, parent, ceiling
         self.packet: OpenedPacket | None = None
         self.decision: Decision | None = None
+        self.presets: dict[str, dict[str, Any]] = {}
         self._store: Store | None = None
         self._sees = parent.plan.sees if parent else disk.sees_all
         self.cwd = disk.follow(request.cwd, {}, self._sees)
@@ -93,12 +94,16 @@ class Admission:
         inherited = self._parent.decision.governance.agent if self._parent else None
         return inherited or self._ceiling.agent or self.request.agent
 
-    def decide(self, state: str, store: Store | None, *, dry: bool = False) -> Decision:
-        request, parent, ceiling = self.request, self._parent, self._ceiling
+    def open(self) -> OpenedPacket:
+        request = self.request
         if request.unreadable:
             raise Refused(request.unreadable)
         what = f"packet {self.unit}" if request.packet_path else "packet"
-        self.packet = open_packet(request.packet, what, self.unit)
+        return open_packet(request.packet, what, self.unit, self._additions())
+
+    def decide(self, state: str, store: Store | None, *, dry: bool = False) -> Decision:
+        request, parent, ceiling = self.request, self._parent, self._ceiling
+        self.packet = self.open()
         if not request.command:
             raise Refused("command: none was given; put it after --")
         self._refuse_choices()
@@ -197,6 +202,20 @@ class Admission:
         if decision.oversight:
             self.decision = decision.past_gates(self._store, self._launch(plan, call))
         return plan
+
+    def _additions(self) -> list[Addition]:
+        additions = []
+        if self.request.more:
+            if not isinstance(more := documents.parse(self.request.more, "flags"), dict):
+                raise Refused("request: its flags must be a JSON object")
+            additions.append(Addition(more, yields=False))
+        for name in self.request.presets:
+            from sandbox.plan import presets
+
+            preset = presets.named(name, self._home)
+            self.presets[preset.name] = preset.fragment
+            additions.append(Addition(preset.fragment, yields=True))
+        return additions
 
     def _launch(self, plan: Plan, call: Invocation) -> Launch:
         request = self.request

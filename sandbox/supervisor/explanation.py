@@ -1,5 +1,6 @@
 """A run's plan, made as for a real run and then only described."""
 
+import json
 import os
 from contextlib import ExitStack
 from typing import Any
@@ -45,6 +46,7 @@ def explain(request: Request) -> dict[str, Any]:
         "isolation": {"tier": tier, "layers": plan.layers, "weaknesses": plan.weaknesses},
         "reasons": (admission.decision or decision).reasons,
         "command": redact_command(setup.argv, secret_values(request.environ)),
+        "presets": admission.presets,
         "needs": grant.needs,
         "held": list(plan.held),
         "exposure": None if needs is None else sorted(plan.held.keys() - needs),
@@ -97,6 +99,7 @@ def as_text(found: dict[str, Any]) -> str:
     held[p.SELF] = f"{len(runtime)} paths of its runtime ({', '.join(found['profiles'])})"
     sections = {
         "Command": [" ".join(found["command"])],
+        "Presets": [f"{name}: {json.dumps(one)}" for name, one in found["presets"].items()],
         "Policy": found["reasons"],
         "Held": [f"{name:36}{instances}" for name, instances in held.items()],
         "Held and not needed": found["exposure"],

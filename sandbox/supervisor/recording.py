@@ -62,6 +62,7 @@ def refused(
         altitude=grant.altitude if grant else None,
         altitude_inferred=bool(grant and grant.altitude_inferred),
         mandate=grant.mandate[:MAX_ARGUMENT] if grant and grant.mandate else None,
+        presets=admission.presets,
         command=_command(admission.request.command, secrets),
         digests=model.Digests(
             packet=packet.digest if packet else None,

@@ -36,6 +36,9 @@ class Request:
     observe: bool = False
     allow_weaker: bool = False
     learning: bool = False
+    # The fragment of a packet that its granting flags stand for.
+    more: bytes = b""
+    presets: tuple[str, ...] = ()
     # The user at the other end of a socket, as the kernel gives it.
     uid: int | None = None
 
@@ -68,6 +71,8 @@ def of_message(message: protocol.Message) -> Request:
             trace=not message.has("no-trace"),
             observe=message.has("observe"),
             allow_weaker=message.has("allow-weaker"),
+            more=message.raw("more"),
+            presets=tuple(message.texts("preset")),
         )
     except ValueError as error:
         raise Refused(f"request: {error}") from None

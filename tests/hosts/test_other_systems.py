@@ -9,6 +9,7 @@ from sandbox.cli.main import COMMANDS
 PACKET = ["--packet", "task.json", "--", "true"]
 NEED_LINUX = {
     "run": PACKET,
+    "shell": [],
     "explain": PACKET,
     "learn": ["-o", "learned.json", "--", "true"],
     "reach": [],
@@ -33,7 +34,7 @@ def test_help_lists_every_command(world):
 def test_commands_that_launch_say_so_in_one_sentence(world):
     world.write("task.json", {"grant": {}})
     for (name, *_), (code, said) in on_macos(world, [[k, *v] for k, v in NEED_LINUX.items()]):
-        assert code == (125 if name == "run" else 2), said
+        assert code == (125 if name in ("run", "shell") else 2), said
         assert said.startswith(f"sandbox: `{name}` needs Linux") and said.count("\n") == 1
 
 
@@ -47,6 +48,8 @@ def test_the_other_commands_work(world):
         ["verify"],
         ["report", "-o", "report.html", record],
         ["runs"],
+        ["presets"],
+        ["allow", run_id, "--packet", task],
         ["show", run_id],
         ["schema", "packet"],
         ["keygen", "planner"],

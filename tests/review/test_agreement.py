@@ -73,10 +73,9 @@ KEYS = {
     **{primitive: words_of(vocabulary) for primitive, vocabulary in PRIMITIVES.items()},
     **{key: st.sampled_from(scale) for key, scale in SCALES.items()},
     "pass": words_of(VARIABLES),
-    "set": st.sampled_from([{}, {"MODE": "a"}]),
     "home": st.sampled_from(HOMES),
 }
-LEAST = {key: [] for key in (*PRIMITIVES, "pass")} | {"set": {}, "home": None}
+LEAST = {key: [] for key in (*PRIMITIVES, "pass")} | {"home": None}
 LEAST |= {key: scale[0] for key, scale in SCALES.items()}
 
 
@@ -114,7 +113,7 @@ def under(base, head):
 def grant(keys):
     packet = {key: keys[key] for key in (*SCALES, "home") if keys[key] is not None}
     packet["grant"] = {primitive: keys[primitive] for primitive in PRIMITIVES}
-    packet["env"] = {"pass": keys["pass"], "set": keys["set"]}
+    packet["env"] = {"pass": keys["pass"]}
     return grant_of(Packet.model_validate(packet), "unit")
 
 

@@ -91,8 +91,8 @@ def test_a_variable_that_now_comes_from_the_caller_is_wider():
     assert changes(fixed, passed, "wider") == [("env.pass", "TOKEN")]
 
 
-def test_a_variable_that_is_newly_set_is_a_warning():
-    assert changes({}, {"env": {"set": {"MODE": "a"}}}, "warning") == [("env.set", "MODE")]
+def test_a_variable_that_is_newly_set_is_wider():
+    assert changes({}, {"env": {"set": {"MODE": "a"}}}, "wider") == [("env.set", "MODE")]
 
 
 def test_any_program_does_not_cover_a_folder_that_it_could_not_read():

@@ -1,0 +1,113 @@
+"""Takes the fixes for a run's denials into a packet's file."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sandbox.base import documents
+from sandbox.base.editing import with_members
+from sandbox.base.outputs import Output
+from sandbox.errors import Refused
+from sandbox.grant import primitives as p
+from sandbox.grant.altitudes import ALTITUDES
+from sandbox.grant.excess import excess_of_primitives
+from sandbox.grant.merging import Document, merged
+from sandbox.grant.model import Grant, grant_of
+from sandbox.grant.packet import Packet
+from sandbox.grant.settle import lowest_altitude
+from sandbox.record.envelope import is_envelope
+from sandbox.record.model import Denial, Record
+
+# What a run could take away with it, or leave behind to run with its user's whole reach.
+_HANDS_OVER = {
+    p.CREDENTIAL: "hands over a credential",
+    p.SIGNING: "hands over a credential",
+    p.BROWSING: "hands over a credential: a browser's cookies",
+    p.HISTORY: "hands over a credential, if one was ever typed",
+    p.SCHEDULE: "lets it leave code that runs later, with your credentials",
+}
+_NODE_LAYER = "node_permission"
+_NEW_PACKET = b'{\n  "grant": {}\n}\n'
+
+
+@dataclass
+class Offer:
+    """A `fragment` of a packet, and the denied `targets` that it allows."""
+
+    fragment: Document
+    risk: str | None
+    targets: list[str] = field(default_factory=list)
+
+
+class PacketFile:
+    """A file that is missing is made once it has something to hold."""
+
+    def __init__(self, path: str) -> None:
+        self._output, self._what = Output(path, "--packet").prepare(), f"packet {path}"
+        self._raw = self._read()
+        self._document = documents.parse(self._raw, self._what)
+        if is_envelope(self._document):
+            raise Refused(f"{self._what} is signed; give its unsigned form, and sign that again")
+        self._grant = self._grant_of(self._document)
+
+    def offers(self, record: Record) -> list[Offer]:
+        """One for each fix that the packet lacks."""
+        if record.denied is None:
+            why = record.outcome.reason or record.trace.reason
+            raise Refused(f"run {record.id} has no list of denials: {why}")
+        found: dict[str, Offer] = {}
+        for denial in record.denied:
+            if (fragment := _fragment(denial)) and self._lacks(fragment):
+                risk = next(filter(None, map(_HANDS_OVER.get, fragment.get("grant", ()))), None)
+                offer = found.setdefault(json.dumps(fragment), Offer(fragment, risk))
+                offer.targets.append(denial.target)
+        return list(found.values())
+
+    def take(self, offers: Sequence[Offer]) -> Document:
+        """Writes the file, and returns the keys that changed."""
+        packet = self._document
+        for offer in offers:
+            packet = merged(packet, offer.fragment)
+        packet = packet | self._declarations(packet)
+        changed = {key: value for key, value in packet.items() if value != self._document.get(key)}
+        if self._read() != self._raw:
+            raise Refused(f"{self._what} was changed meanwhile, and is left so; try again")
+        if changed:
+            self._output.write(with_members(self._raw, changed))
+        return changed
+
+    def _declarations(self, packet: Document) -> Document:
+        """Declared needs and a declared altitude follow the grant, or the fix would not work."""
+        grant = self._grant_of(packet)
+        found: Document = {}
+        if grant.needs is not None:
+            gained = grant.primitives.keys() - self._grant.primitives.keys() - {*grant.needs}
+            found["needs"] = [*packet["needs"], *sorted(gained)]
+        if grant.altitude:
+            fitting = (level for level in ALTITUDES if level >= grant.altitude)
+            lowest = lowest_altitude(replace(grant, altitude=None))
+            level = next(one for one in fitting if one >= lowest and (one != "A1" or lowest == one))
+            if level != grant.altitude:
+                found |= {"altitude": level} | (
+                    {"spawn": grant.spawn} if ALTITUDES[level].spawns else {}
+                )
+        return found
+
+    def _lacks(self, fragment: Document) -> bool:
+        if "grant" not in fragment:
+            return self._grant.node_permission is not False
+        return any(excess_of_primitives(self._grant_of(fragment).primitives, self._grant))
+
+    def _grant_of(self, document: Any) -> Grant:
+        return grant_of(documents.validate(Packet, document, self._what), "")
+
+    def _read(self) -> bytes:
+        raw = self._output.read(documents.MAX_BYTES + 1)
+        return _NEW_PACKET if raw is None else raw
+
+
+def _fragment(denial: Denial) -> Document | None:
+    if denial.fix:
+        return {"grant": denial.fix}
+    return {"node_permission": False} if denial.layer == _NODE_LAYER else None
