@@ -1,6 +1,7 @@
 """The API from threads and from asyncio."""
 
 import asyncio
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
@@ -99,3 +100,27 @@ def test_cancelling_ends_the_run(api, when):
 
     asyncio.run(main())
     assert until(lambda: outcome().get("ended_at") and outcome())["status"] == "killed"
+
+
+CROWD = """
+import resource, sandbox
+resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+with sandbox.Launcher() as launcher:
+    live = []
+    try:
+        while True:
+            live.append(launcher.popen(["sleep", "60"], packet={"grant": {}}))
+    except sandbox.Refused as refusal:
+        print(refusal)
+    assert len(live) > 3 and all(run.poll() is None for run in live)
+    for run in live:
+        run.kill()
+        run.wait()
+    launcher.run(["true"], packet={"grant": {}}, check=True)
+"""
+
+
+def test_a_launcher_that_is_out_of_descriptors_refuses_one_run_and_keeps_the_rest(world):
+    done = world.plain(sys.executable, "-c", CROWD)
+    assert done.returncode == 0, done.stderr
+    assert "raise `ulimit -Hn`" in done.stdout

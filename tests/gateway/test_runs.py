@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.gateway.gate import BUDGET, ENDPOINT, SECRET
+from tests.gateway.gate import BUDGET, ENDPOINT, SECRET, read_all
 from tests.gateway.servers import ANSWER, git, git_backend, make_repository, model
 from tests.world import REPO
 
@@ -262,3 +262,22 @@ def test_what_a_child_sends_as_it_exits_is_delivered(either):
         for _ in range(20):
             with server.accept()[0] as link, link.makefile("rb") as received:
                 assert len(received.read()) == 50_000
+
+
+GIVE_UP = 'curl -s --noproxy none.invalid --max-time 1 "$0"; echo $?; read go'
+
+
+def test_a_request_that_curl_gives_up_on_is_closed_while_the_run_goes_on(either):
+    with socket.create_server(("127.0.0.1", 0)) as hanging:
+        hanging.settimeout(20)
+        place = f"127.0.0.1:{hanging.getsockname()[1]}"
+        packet = {"grant": {ENDPOINT: [place], "execute.process.host": ["curl"]}}
+        argv = either.run_argv(packet, "sh", "-c", GIVE_UP, f"http://{place}/")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with (
+            subprocess.Popen(argv, cwd=either.project, env=either.env, **pipes) as run,
+            hanging.accept()[0] as link,
+        ):
+            link.settimeout(10)
+            assert read_all(link).startswith(b"GET / HTTP/1.1")
+            assert (run.stdout.readline(), run.poll()) == (b"28\n", None)
