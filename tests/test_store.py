@@ -133,7 +133,7 @@ def test_the_store_is_private(store, tmp_path):
 
 
 def test_a_later_releases_store_is_refused(store):
-    execute(store, "PRAGMA user_version = 2")
+    execute(store, "PRAGMA user_version = 3")
     with pytest.raises(Refused, match="upgrade sandbox"):
         Store(store.state)
 

@@ -1,9 +1,14 @@
 """The options that choose runs, which `runs` and `spend` share."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+
+from sandbox.base.text import printable
+
+if TYPE_CHECKING:
+    from sandbox.review.queries import Filters
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -24,7 +29,7 @@ def _reach_option(flag: str, text: str) -> Callable[[Command], Command]:
 
 
 def filter_options(command: Command) -> Command:
-    """Their values are the fields of `review.queries.Filters`."""
+    """Give their values to `filters_of`."""
     options: list[Callable[[Command], Command]] = [
         click.option("--unit", help="Only the runs of this unit."),
         click.option("--live", is_flag=True, help="Only runs that have not ended."),
@@ -40,3 +45,9 @@ def filter_options(command: Command) -> Command:
     for option in reversed(options):
         command = option(command)
     return command
+
+
+def filters_of(given: dict[str, Any]) -> "Filters":
+    from sandbox.review.queries import Filters
+
+    return Filters(**given, remark=lambda text: click.echo(printable(text), err=True))

@@ -15,12 +15,13 @@ def command(run: str, tree: bool, trust: tuple[str, ...], as_json: bool) -> None
 
     Give the start of a stored run's id, or a record's file.
     """
-    from sandbox.review.describe import describe, draw_tree, look_up
+    from sandbox.review.describe import describe, draw_tree, look_up, runs_below
     from sandbox.review.trust import Trust
 
-    shown = look_up(run, Trust.of(trust, anyone=True), with_tree=tree)
+    keys = Trust.of(trust, anyone=True)
+    shown = look_up(run, keys, with_tree=tree)
     if as_json:
         envelopes = [each.opened.envelope for each in shown]
         click.echo(json.dumps(envelopes if tree else envelopes[0], indent=1))
     else:
-        click.echo(draw_tree(shown) if tree else describe(shown[0]))
+        click.echo(draw_tree(shown) if tree else describe(shown[0], runs_below(shown[0], keys)))

@@ -10,7 +10,8 @@ trust_option = click.option(
     "--trust",
     multiple=True,
     metavar="FILE|KEY",
-    help="A trusted launcher's public key, or a file that lists some. "
+    help="A trusted launcher's public key, a file that lists some, "
+    "or the fingerprint of a key in the state folder. "
     "The default is SANDBOX_TRUST, else this machine's launcher.",
 )
 
@@ -37,6 +38,11 @@ def trust_options(command: Command) -> Command:
     help="Where relative outputs start. The default is the current folder.",
 )
 @click.option("--alone", is_flag=True, help="Do not ask for the records of nested runs.")
+@click.option(
+    "--require-manifest",
+    is_flag=True,
+    help="Fail for each record that no export's manifest lists.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the verdicts as JSON.")
 def command(
     paths: tuple[str, ...],
@@ -45,22 +51,24 @@ def command(
     outputs: bool,
     project: str,
     alone: bool,
+    require_manifest: bool,
     as_json: bool,
 ) -> None:
-    """Check records, their nested runs, and signed packets.
+    """Check records, their nested runs, signed packets, exports and checkpoints.
 
     Give files, folders or ids of stored runs. With none, it checks the whole store.
     Exits 1 if anything does not verify.
     """
     from sandbox.review.trust import Trust
-    from sandbox.review.verification import Verifier, summary
+    from sandbox.review.verification import Verifier
 
     keys = Trust.of(trust, anyone=anyone)
-    verdicts = Verifier(keys, project=project if outputs else None, alone=alone).verify(paths)
+    verifier = Verifier(keys, project=project if outputs else None, alone=alone)
+    verdicts = verifier.verify(paths, require_manifest=require_manifest)
     ok = not any(verdict.problems for verdict in verdicts)
     if as_json:
         results = [verdict.as_json() for verdict in verdicts]
         click.echo(json.dumps({"ok": ok, "results": results}, indent=1))
     else:
-        click.echo("\n".join([*map(str, verdicts), summary(verdicts)]))
+        click.echo("\n".join([*map(str, verdicts), *verifier.notes(), verifier.summary()]))
     raise SystemExit(0 if ok else 1)

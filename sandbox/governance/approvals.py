@@ -43,8 +43,13 @@ class Request:
 
 def waiting(store: Store) -> list[Request]:
     last = {entry.key: entry for entry in store.entries(REQUEST)}
-    found = [_request(entry) for entry in last.values() if entry.payload["step"] == REQUESTED]
+    found = filter(None, map(filed_in, last.values()))
     return [request for request in found if not why_stale(store, request)]
+
+
+def filed_in(entry: Entry) -> Request | None:
+    is_filing = entry.kind == REQUEST and entry.payload["step"] == REQUESTED
+    return _request(entry) if is_filing else None
 
 
 def find(store: Store, request_id: str) -> Request:

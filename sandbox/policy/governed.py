@@ -9,6 +9,7 @@ from sandbox.errors import Refused
 from sandbox.grant.model import Grant
 from sandbox.grant.primitives import BUDGET
 from sandbox.policy import breakers, observing, overrides, roles, source, spending
+from sandbox.policy.activation import active_version
 from sandbox.policy.ask import Ask
 from sandbox.policy.decision import Decision
 from sandbox.policy.model import Policy
@@ -49,6 +50,7 @@ def decide_under_policy(ask: Ask, store: Store | None) -> Decision:
             observed=observed,
             approval=ask.parent.governance.approval if ask.parent else None,
             override=override,
+            active_policy=_active_instead(ask, chosen, store),
         ),
         role=ruling.role,
         services=policy.services,
@@ -108,6 +110,13 @@ def _observed(ask: Ask, store: Store | None, policy: Policy) -> tuple[list[str],
             "or ask an operator for `sandbox policy override`"
         )
     return [kind for kind in observing.KINDS if kind in kinds], override
+
+
+def _active_instead(ask: Ask, chosen: Source, store: Store | None) -> str | None:
+    if ask.parent:
+        return ask.parent.governance.active_policy
+    active = active_version(store) if chosen.file else None
+    return None if active == chosen.digest else active
 
 
 def _about_role(policy: Policy, agent: str | None, role: str | None) -> Iterator[str]:

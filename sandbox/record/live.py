@@ -29,6 +29,12 @@ def progress_of(state: str, run_id: str) -> Progress:
     return {}
 
 
+def published(state: str) -> list[str]:
+    """The ids of the runs with a file, which a launcher that died leaves behind."""
+    folder = os.path.join(state, _FOLDER)
+    return [name.partition(".")[0] for name in os.listdir(folder)] if os.path.isdir(folder) else []
+
+
 def withdraw(state: str, run_id: str) -> None:
     with suppress(OSError):
         os.unlink(_path(state, run_id))

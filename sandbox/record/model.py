@@ -114,7 +114,10 @@ class Terms(Part):
 
 
 class Governance(Part):
-    """`observed` names what was not enforced (files, programs, network) in observe mode."""
+    """`observed` names what was not enforced (files, programs, network) in observe mode.
+
+    `active_policy` is the version that was active, if the run was under another policy.
+    """
 
     agent: str | None = None
     role: str | None = None
@@ -122,6 +125,7 @@ class Governance(Part):
     observed: list[str] = []
     approval: dict[str, Any] | None = None
     override: dict[str, Any] | None = None
+    active_policy: str | None = None
 
 
 class Child(Part):

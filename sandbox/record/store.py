@@ -10,22 +10,26 @@ import sqlite3
 import struct
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from hashlib import sha256
 from typing import Any, NamedTuple, Self
 
 from sandbox.base.clock import stamp
 from sandbox.errors import Refused, Unverified
-from sandbox.record import database
+from sandbox.record import chain, database
 from sandbox.record.envelope import Envelope
 from sandbox.record.state import make_private_folder
 
-STORE_VERSION = 1
+# A store is of version 1 until it is pruned, since only then can the first release not verify it.
+STORE_VERSION, _UNPRUNED_VERSION = 2, 1
 START = "start"
 RECORD = "record"
 PRUNE = "prune"
 CHECKPOINT = "checkpoint"
+# The kinds that a prune may remove: a run's own entries, and running totals of spend.
+PRUNABLE = (START, RECORD, "ask", "spend")
+_ENTRIES_BETWEEN_INDEXING = 64
+_MOST_TO_COMPACT = 200 * 2**20
 # The record of a run that has taken place is worth a longer wait for the lock.
 _RECORD_PATIENCE_SECONDS = 10.0
 _TABLES = (
@@ -37,6 +41,7 @@ _TABLES = (
     "CREATE INDEX IF NOT EXISTS entries_by_kind ON entries (kind)",
 )
 _ENTRIES = "SELECT seq, kind, key, at, payload FROM entries"
+_LINKED = "SELECT seq, kind, key, at, payload, hash FROM entries"
 _RUNS = f"""{_ENTRIES} AS entry
     WHERE (kind = '{RECORD}' OR (kind = '{START}' AND NOT EXISTS
         (SELECT 1 FROM entries WHERE kind = '{RECORD}' AND key = entry.key)))"""
@@ -64,6 +69,7 @@ class Store:
         self._live: int | None = None
         self._passed_over: Unverified | None = None
         self._is_known_broken = False
+        self.is_index_due = False
         with self._errors():
             # Only when it is new: closing a descriptor drops this process's locks on the file.
             with suppress(FileExistsError):
@@ -108,12 +114,14 @@ class Store:
         text, at = json.dumps(payload, separators=(",", ":")), stamp()
         with self.transaction():
             last = self._db.execute("SELECT hash FROM entries ORDER BY seq DESC LIMIT 1").fetchone()
-            link = _link(last[0] if last else "", kind, key, at, text)
+            link = chain.link(last[0] if last else "", kind, key, at, text)
             added = self._db.execute(
                 "INSERT INTO entries (kind, key, at, payload, hash) VALUES (?, ?, ?, ?, ?)",
                 (kind, key, at, text, link),
             )
-            return added.lastrowid or 0
+            seq = added.lastrowid or 0
+            self.is_index_due |= seq % _ENTRIES_BETWEEN_INDEXING == 0
+            return seq
 
     def entries(self, kind: str, key: str | None = None) -> list[Entry]:
         """The entries of one kind, oldest first."""
@@ -132,6 +140,55 @@ class Store:
         """The next entries of any kind."""
         return self._query(f"{_ENTRIES} WHERE seq > ? ORDER BY seq LIMIT ?", seq, most)
 
+    def at(self, places: Sequence[int]) -> Iterator[Entry]:
+        """The entries in these places. One that was pruned meanwhile is left out."""
+        for seq in places:
+            try:
+                yield from self._query(f"{_ENTRIES} WHERE seq = ?", seq)
+            except Unverified as damage:
+                if not self._reading:
+                    raise
+                self._passed_over = damage
+
+    def keys(self, kind: str) -> list[tuple[int, str]]:
+        """The place and key of each entry of one kind, oldest first."""
+        return sorted(self._rows("SELECT seq, key FROM entries WHERE kind = ? ORDER BY key", kind))
+
+    def last_place(self, kind: str | None = None) -> int:
+        if kind is None:
+            return self._issued()
+        return int(self._rows("SELECT max(seq) FROM entries WHERE kind = ?", kind)[0][0] or 0)
+
+    def link_at(self, seq: int) -> str | None:
+        found = self._rows("SELECT hash FROM entries WHERE seq = ?", seq)
+        return str(found[0][0]) if found else None
+
+    def lasting_rows(self, until: int) -> list[chain.Row]:
+        """The entries that no prune removes, as they are stored."""
+        chosen = f"seq <= ? AND kind NOT IN {PRUNABLE} ORDER BY seq"
+        return self._rows(f"{_LINKED} WHERE {chosen}", until)
+
+    def remove(self, spans: Sequence[tuple[int, int]]) -> None:
+        """Call it in the transaction that appends the prune which signs for them."""
+        with self.transaction():
+            self._db.execute("PRAGMA secure_delete = ON")
+            self._db.executemany("DELETE FROM entries WHERE seq BETWEEN ? AND ?", spans)
+            self._db.execute(f"PRAGMA user_version = {STORE_VERSION}")
+
+    def compact(self) -> None:
+        """Gives free space back, unless so much is left that launches would wait for that."""
+        sizes = "pragma_page_count, pragma_freelist_count, pragma_page_size"
+        [(used,)] = self._rows(f"SELECT (page_count - freelist_count) * page_size FROM {sizes}")
+        with self._lock, suppress(sqlite3.OperationalError):
+            if used <= _MOST_TO_COMPACT:
+                self._db.patiently("VACUUM")
+            self._db.patiently("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    @property
+    def is_damaged(self) -> bool:
+        """Whether reading has passed over anything."""
+        return self._passed_over is not None
+
     def begin_run(self, interrupted: Envelope) -> int:
         """Enters a run, which is live until `end_run` is given the place that this returns."""
         with self.transaction():
@@ -148,12 +205,12 @@ class Store:
             if started is not None:
                 self._mark_live(started, False)
 
-    def runs(self, *, newest_first: bool = False) -> Iterator[Entry]:
+    def runs(self, *, newest_first: bool = False, after: int = 0) -> Iterator[Entry]:
         """Each run's latest entry, read a page at a time. The payload is the record's envelope."""
         # The unary plus keeps SQLite on the table's own order, with no sort of every page.
         order, beyond = ("DESC", "<") if newest_first else ("ASC", ">")
         runs = _RUNS.replace("(kind =", "(+kind =")
-        edge = sys.maxsize if newest_first else 0
+        edge = sys.maxsize if newest_first else after
         try:
             while page := self._query(
                 f"{runs} AND seq {beyond} ? ORDER BY seq {order} LIMIT 200", edge
@@ -201,16 +258,16 @@ class Store:
 
     def check_chain(self) -> int:
         """The number of entries. Raises Unverified if one was changed or removed."""
-        previous, count, self._is_known_broken = "", 0, True
+        self._is_known_broken = True
         with self._errors(), self._db:
             self._db.execute("BEGIN")
-            rows = self._db.patiently("SELECT seq, kind, key, at, payload, hash FROM entries")
-            for count, (seq, kind, key, at, text, link) in enumerate(rows, 1):
-                if seq != count or link != _link(previous, kind, key, at, text):
-                    raise Unverified(f"{self.path}: the chain is broken at entry {count}")
-                previous = link
+            prunes = [entry.payload for entry in self.entries(PRUNE)]
+            try:
+                count, last = chain.follow(self._db.patiently(_LINKED), chain.gaps_in(prunes))
+            except Unverified as broken:
+                raise Unverified(f"{self.path}: {broken}") from None
             issued = self._issued()
-        if issued and issued != count:
+        if issued and issued != last:
             raise Unverified(f"{self.path}: the chain is broken: its last entries were removed")
         self._is_known_broken = False
         return count
@@ -223,7 +280,7 @@ class Store:
     def _create(self) -> None:
         self._db.patiently("PRAGMA journal_mode = WAL")
         with self.transaction():
-            for statement in (*_TABLES, f"PRAGMA user_version = {STORE_VERSION}"):
+            for statement in (*_TABLES, f"PRAGMA user_version = {_UNPRUNED_VERSION}"):
                 self._db.execute(statement)
 
     def _mark_live(self, seq: int, live: bool) -> None:
@@ -240,9 +297,12 @@ class Store:
     def _select(self, condition: str, *values: str) -> list[Entry]:
         return self._query(f"{_ENTRIES} WHERE {condition}", *values)
 
-    def _query(self, query: str, *values: object) -> list[Entry]:
+    def _rows(self, query: str, *values: object) -> list[Any]:
         with self._errors():
-            rows = self._db.patiently(query, values).fetchall()
+            return self._db.patiently(query, values).fetchall()
+
+    def _query(self, query: str, *values: object) -> list[Entry]:
+        rows = self._rows(query, *values)
         try:
             return [
                 Entry(seq, kind, key, at, json.loads(text)) for seq, kind, key, at, text in rows
@@ -257,10 +317,6 @@ class Store:
                 yield
             except (sqlite3.Error, OSError) as error:
                 raise database.explained(error, self.path) from None
-
-
-def _link(previous: str, kind: str, key: str, at: str, text: str) -> str:
-    return sha256(f"{previous}\n{kind}\n{key}\n{at}\n{text}".encode()).hexdigest()
 
 
 def _byte_lock(kind: int, offset: int) -> bytes:

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from sandbox.base.text import printable
 from sandbox.errors import Refused
 from sandbox.grant.primitives import PRIMITIVES, SELF
-from sandbox.record.model import Record
+from sandbox.record.model import Denial, Record
 from sandbox.review import matrix, stored
 from sandbox.review.changes import number
 from sandbox.review.sources import find_records
@@ -16,6 +18,8 @@ from sandbox.review.trust import Opened, Trust, open_record
 from sandbox.review.words import command_line, count, ending, moment, remedy, signed_terms, size
 
 _MOST_LISTED = 12
+_MOST_BELOW = 200
+_SHORT = 12
 
 Fields = Iterator[tuple[str, str]]
 
@@ -23,6 +27,14 @@ Fields = Iterator[tuple[str, str]]
 class Shown(NamedTuple):
     opened: Opened
     live: bool = False
+
+    @property
+    def record(self) -> Record:
+        """For a live run, with what it has done so far."""
+        record = self.opened.record
+        if not self.live:
+            return record
+        return Record.model_validate(record.body() | stored.so_far(record.id))
 
 
 def look_up(argument: str, trust: Trust, *, with_tree: bool) -> list[Shown]:
@@ -47,20 +59,33 @@ def look_up(argument: str, trust: Trust, *, with_tree: bool) -> list[Shown]:
     return shown
 
 
-def describe(shown: Shown) -> str:
-    record = shown.opened.record
+def runs_below(shown: Shown, trust: Trust) -> list[Shown]:
+    """Those that this machine's store has. One that does not verify is `verify`'s to report."""
+    record, found = shown.opened.record, []
+    if record.terms.spawn and stored.has_store():
+        with stored.open_store() as store:
+            for run in islice(stored.subtree(store, record.id), 1, None):
+                with suppress(Refused):
+                    found += _opened([run], trust)
+    return found
+
+
+def describe(shown: Shown, below: Sequence[Shown] = ()) -> str:
+    record = shown.record
+    signature = shown.opened.checked + ("; its use so far is not signed" if shown.live else "")
     sections = [
-        _aligned([*_facts(record, shown.live), ("signature", shown.opened.checked)]),
+        _aligned([*_facts(record, shown.live), ("signature", signature)]),
         _aligned(_governance(record)),
         list(_holdings(record)),
         list(_denials(record)),
-        _aligned(_cautions(record)),
+        list(_denials_below(below)),
+        _aligned(_cautions(record, shown.live)),
     ]
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
 
 
 def draw_tree(shown: Iterable[Shown]) -> str:
-    roots = forest(Run.of(each.opened.record, live=each.live) for each in shown)
+    roots = forest(Run.of(each.record, live=each.live) for each in shown)
     rows = [(printable(name), rest) for root in roots for name, rest in _branches(root, "", "")]
     width = max(len(name) for name, _ in rows)
     lines = [printable(f"{name:<{width}}  {rest}") for name, rest in rows]
@@ -138,11 +163,22 @@ def _governance(record: Record) -> Fields:
     governance = record.governance
     yield "agent", governance.agent or ""
     yield "role", governance.role or ""
+    yield "policy", _policy(record)
     yield "issuer", governance.issuer or ""
     if governance.observed:
         yield "observed", f"{', '.join(governance.observed)}: the grant was not enforced"
     yield "approval", signed_terms(governance.approval)
     yield "override", signed_terms(governance.override)
+
+
+def _policy(record: Record) -> str:
+    policy = (record.digests.policy or "")[:_SHORT]
+    if active := record.governance.active_policy:
+        return f"{policy}, not the active one, which was {active[:_SHORT]}"
+    active = stored.active_policy()
+    if active in (None, record.digests.policy) or record.held is None:
+        return policy
+    return f"{policy or 'none'}, not the active one, which is now {(active or '')[:_SHORT]}"
 
 
 def _holdings(record: Record) -> Iterator[str]:
@@ -172,18 +208,34 @@ def _denials(record: Record) -> Iterator[str]:
     if record.denied is None and record.held is not None:
         yield "Denials are unknown."
     for denial in record.denied or []:
-        times = f", {denial.count:,} times" if denial.count > 1 else ""
-        yield f"denied {denial.primitive} {denial.target} (by {denial.layer}{times})"
-        yield f"  fix: {remedy(denial)}"
+        yield from _denial(denial, "")
 
 
-def _cautions(record: Record) -> Fields:
+def _denials_below(below: Sequence[Shown]) -> Iterator[str]:
+    first: dict[tuple[str, str, str], tuple[Denial, str]] = {}
+    for record in (each.record for each in below):
+        for denial in record.denied or []:
+            place = f" in nested run {record.unit}, {record.id}"
+            first.setdefault((record.unit, denial.primitive, denial.target), (denial, place))
+    for denial, place in islice(first.values(), _MOST_BELOW):
+        yield from _denial(denial, place)
+    if len(first) > _MOST_BELOW:
+        yield f"and {len(first) - _MOST_BELOW:,} more in nested runs; --tree lists those runs"
+
+
+def _denial(denial: Denial, place: str) -> Iterator[str]:
+    times = f", {denial.count:,} times" if denial.count > 1 else ""
+    yield f"denied {denial.primitive} {denial.target} (by {denial.layer}{times}){place}"
+    yield f"  fix: {remedy(denial)}"
+
+
+def _cautions(record: Record, live: bool) -> Fields:
     for breach in record.breaches:
         yield "BREACH", f"{breach.target} ({breach.primitive})"
     yield from (("warning", warning) for warning in record.warnings)
     yield from (("weakness", weakness) for weakness in record.isolation.weaknesses)
     yield "unfenced", _some(record.unfenced)
-    if not record.trace.complete and record.held is not None:
+    if not (record.trace.complete or live) and record.held is not None:
         yield "trace", f"not complete: {record.trace.reason or 'no reason was given'}"
     yield "folded", _some(record.trace.folded)
     if record.trace.routine:

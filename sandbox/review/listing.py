@@ -1,66 +1,125 @@
-"""What `runs` prints and exports."""
+"""What `runs` and `spend` print and export."""
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 from urllib.parse import quote
 
 from sandbox.base import documents
 from sandbox.base.outputs import Output, make_folder
-from sandbox.base.text import printable
+from sandbox.record.envelope import digest
+from sandbox.record.keys import launcher_key
 from sandbox.record.model import Record
-from sandbox.review import stored
+from sandbox.record.state import state_folder
+from sandbox.review import queries, stored
+from sandbox.review.manifests import Manifest
+from sandbox.review.queries import Filters
 from sandbox.review.stored import StoredRun
-from sandbox.review.tree import Run
-from sandbox.review.words import moment, shortened
+from sandbox.review.words import columns, command_line, ending, moment, shortened, targets
 
 _HEADINGS = ("ID", "STARTED (UTC)", "UNIT", "OUTCOME", "HELD", "EXPOSURE", "DENIED", "COMMAND")
+_SHORT = 8
 
 
-def chosen_runs(tree: str | None, unit: str | None, last: int | None) -> Iterator[StoredRun]:
+def chosen_runs(tree: str | None, filters: Filters, last: int | None) -> Iterator[StoredRun]:
     if tree is None and not stored.has_store():
         return
     with stored.open_store() as store:
         if tree is None:
-            yield from stored.select(store, unit, last)
+            yield from stored.at(store, queries.places(store, filters, last))
         else:
             yield from stored.subtree(store, store.run(tree).key)
 
 
-def json_line(run: StoredRun) -> str:
-    """The signed envelope. `live` stands outside what is signed."""
-    return json.dumps({**run.envelope, "live": run.live}, separators=(",", ":"))
-
-
-def table(runs: Iterable[StoredRun]) -> list[str]:
-    """No lines for no runs."""
-    rows = [_row(Run.of(_record(run), live=run.live)) for run in runs]
-    rows = [_HEADINGS, *rows] if rows else []
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def export(runs: Iterable[StoredRun], folder: str) -> int:
-    """Writes `ID.json` for each run that is over, and returns how many."""
-    make_folder(folder, "--export")
-    written = 0
-    for run in runs:
-        if not run.live:
-            name = quote(_record(run).id, safe="")
-            file = Output(os.path.join(folder, f"{name}.json"), "--export", displaces=True)
-            file.write(json.dumps(run.envelope, indent=1).encode() + b"\n")
-            written += 1
-    return written
-
-
-def _record(run: StoredRun) -> Record:
+def record_of(run: StoredRun) -> Record:
+    """Not verified. For a live run, it has what the run has done so far."""
     body = run.envelope.get("body") if isinstance(run.envelope, dict) else None
+    if run.live and isinstance(body, dict):
+        body = body | stored.so_far(str(body.get("id")))
     return documents.validate(Record, body, run.place)
 
 
-def _row(run: Run) -> tuple[str, ...]:
-    held, exposure = ("?" if each is None else str(len(each)) for each in (run.held, run.exposure))
-    denied = "?" if run.denials is None else str(run.denials)
-    unit, command = shortened(run.unit, 40), shortened(run.command, 60)
-    cells = (run.id, moment(run.started_at), unit, run.ending, held, exposure, denied, command)
-    return tuple(map(printable, cells))
+def json_line(run: StoredRun) -> str:
+    """The signed envelope. `live` and `progress` stand outside what is signed."""
+    progress = {"progress": stored.so_far(record_of(run).id)} if run.live else {}
+    return json.dumps({**run.envelope, "live": run.live, **progress}, separators=(",", ":"))
+
+
+def table(runs: Sequence[StoredRun]) -> list[str]:
+    """No lines for no runs. A column that would say nothing of any run is left out."""
+    if not runs:
+        return []
+    records, active = [record_of(run) for run in runs], stored.active_policy()
+    extra = {
+        "AGENT": [shortened(record.governance.agent or "", 40) for record in records],
+        "POLICY": [_other_policy(record, active) for record in records],
+        "SO FAR": [
+            _so_far(one) if run.live else "" for run, one in zip(runs, records, strict=True)
+        ],
+    }
+    rows = [list(_HEADINGS), *map(_row, runs, records)]
+    for heading, cells in extra.items():
+        for row, cell in zip(rows, [heading, *cells], strict=True) if any(cells) else ():
+            row.insert(-1, cell or "-")
+    return columns(rows)
+
+
+def spend_table(by: str, rows: list[dict[str, Any]], total: dict[str, Any]) -> list[str]:
+    def cells(name: str, row: dict[str, Any]) -> list[str]:
+        return [
+            name,
+            *(f"{row[key]:,}" for key in ("runs", "calls", "tokens")),
+            f"{row['usd']:,.4f}",
+        ]
+
+    named = [cells(shortened(row[by] or "(none)", 60), row) for row in rows]
+    return columns([[by.upper(), "RUNS", "CALLS", "TOKENS", "USD"], *named, cells("total", total)])
+
+
+def export(runs: Iterable[StoredRun], folder: str) -> int:
+    """Writes `ID.json` for each run that is over, then the manifest, and returns how many."""
+    make_folder(folder, "--export")
+    manifest = Manifest(folder, launcher_key(state_folder())) if stored.has_store() else None
+    written = 0
+    for run in runs:
+        if manifest and not run.live:
+            run_id = record_of(run).id
+            path = os.path.join(folder, f"{quote(run_id, safe='')}.json")
+            content = json.dumps(run.envelope, indent=1).encode() + b"\n"
+            Output(path, "--export", displaces=True).write(content)
+            manifest.runs[run_id] = digest(run.envelope["body"])
+            written += 1
+    if manifest:
+        manifest.write()
+    return written
+
+
+def _row(run: StoredRun, record: Record) -> list[str]:
+    counted = (record.held, record.exposure)
+    return [
+        record.id,
+        moment(record.outcome.started_at),
+        shortened(record.unit, 40),
+        ending(record.outcome, live=run.live),
+        *("?" if each is None else str(len(each)) for each in counted),
+        "?" if record.denied is None else targets(record.denied),
+        command_line(record.command, 60),
+    ]
+
+
+def _other_policy(record: Record, active: str | None) -> str:
+    policy = record.digests.policy
+    if record.governance.active_policy:
+        return f"{(policy or '')[:_SHORT]}, not the active one"
+    if policy == active or record.held is None:
+        return ""
+    return f"{policy[:_SHORT] if policy else 'none'}, not the active one" if active else ""
+
+
+def _so_far(record: Record) -> str:
+    if record.used is None:
+        return ""
+    used = sum(len(each.used or ()) for each in record.instances.values())
+    spent = f", ${record.spend.usd:.4f}" if record.spend and record.spend.calls else ""
+    return f"{used:,} used{spent}"

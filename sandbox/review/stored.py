@@ -3,15 +3,17 @@
 import os
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import islice, takewhile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from sandbox.errors import Refused
+from sandbox.policy.activation import active_version
+from sandbox.record import live
 from sandbox.record.envelope import Envelope
 from sandbox.record.state import state_folder
 from sandbox.record.store import RECORD, START, Entry, Store
+from sandbox.review import queries
 from sandbox.review.progress import progress
 
 _RUNS_WORTH_A_BAR = 300
@@ -43,7 +45,11 @@ def is_run_id(argument: str) -> bool:
 
 
 def stored(store: Store, entry: Entry) -> StoredRun:
-    return StoredRun(entry.payload, f"run {entry.key}", store.is_live(entry))
+    is_live = store.is_live(entry)
+    if entry.kind == START and not is_live:
+        # It may have ended since the entry was read.
+        entry = store.latest(RECORD, entry.key) or entry
+    return StoredRun(entry.payload, f"run {entry.key}", is_live)
 
 
 def every_run(store: Store) -> Iterator[StoredRun]:
@@ -54,14 +60,19 @@ def every_run(store: Store) -> Iterator[StoredRun]:
             advance(1)
 
 
-def select(store: Store, unit: str | None, last: int | None) -> Iterator[StoredRun]:
-    """Oldest first: the runs of `unit`, and of those only the `last` so many."""
-    entries: Iterable[Entry] = store.runs(newest_first=last is not None)
-    if unit is not None:
-        entries = (entry for entry in entries if _body(entry).get("unit") == unit)
-    if last is not None:
-        entries = reversed(list(islice(entries, last)))
-    return (stored(store, entry) for entry in entries)
+def at(store: Store, places: Sequence[int]) -> Iterator[StoredRun]:
+    return (stored(store, entry) for entry in store.at(places))
+
+
+def so_far(run_id: str) -> live.Progress:
+    """The keys of a live run's record that are known already. They are not signed."""
+    return live.progress_of(state_folder(), run_id)
+
+
+def active_policy() -> str | None:
+    with suppress(Refused), open_store() as store:
+        return active_version(store)
+    return None
 
 
 def subtree(store: Store, run_id: str) -> Iterator[StoredRun]:
@@ -81,9 +92,8 @@ def _children(store: Store, entry: Entry) -> list[str]:
         listed = _body(entry).get("children")
         children = listed if isinstance(listed, list) else []
         return [str(child.get("id")) for child in children if isinstance(child, dict)]
-    # A run that never ended lists no children, but they name it, and they were entered after it.
-    later = takewhile(lambda other: other.seq > entry.seq, store.runs(newest_first=True))
-    return [other.key for other in later if _body(other).get("parent") == entry.key][::-1]
+    # A run that never ended lists no children, but they name it.
+    return queries.children(store, entry.key)
 
 
 def _body(entry: Entry) -> dict[str, object]:

@@ -1,8 +1,11 @@
 """Opens a record: checks its signature, its certificates, and who stands behind them."""
 
 import os
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from glob import escape, glob
 from typing import Any, Self
 
 from sandbox.base import documents
@@ -25,7 +28,7 @@ class Trust:
         """The keys in `sources`, else in SANDBOX_TRUST, else this machine's launcher key."""
         from_environment = os.environ.get("SANDBOX_TRUST", "").strip()
         if named := sources or ([from_environment] if from_environment else []):
-            return cls(frozenset(key for source in named for key in public_keys(source)), anyone)
+            return cls(frozenset(key for source in named for key in _keys_in(source)), anyone)
         own = key_path(state_folder(), LAUNCHER)
         return cls(frozenset([load_key(own).pub] if os.path.exists(own) else []), anyone)
 
@@ -49,6 +52,25 @@ class Opened:
         if self.trusted:
             return f"checked the run's key and the launcher's key {launcher}"
         return f"checked only the run's key: launcher {launcher} is not trusted"
+
+
+def _keys_in(source: str) -> list[str]:
+    """A fingerprint is too short to be trusted, so it only picks among this machine's own keys."""
+    match = re.fullmatch(r"(?:sha256:)?([0-9a-f]{16})|sha256:.*", source.strip().lower())
+    if not match or os.path.lexists(source):
+        return public_keys(source)
+    folder = os.path.dirname(key_path(state_folder(), LAUNCHER))
+    known: list[str] = []
+    for path in glob(os.path.join(escape(folder), "*.pub")):
+        with suppress(Refused):
+            known += public_keys(path)
+    if found := [key for key in known if fingerprint(key) == f"sha256:{match[1]}"]:
+        return found
+    raise Refused(
+        f"--trust: {source.strip()[:80]} is a fingerprint, and no key in {folder} has it. "
+        "Its 64 bits are too few to rule out a forged key, so give the key itself: "
+        "that machine's launcher.pub, or the line in it"
+    )
 
 
 def open_record(document: Any, place: str, trust: Trust) -> Opened:

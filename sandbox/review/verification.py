@@ -10,7 +10,11 @@ from sandbox.base.text import printable
 from sandbox.errors import Refused, Unverified
 from sandbox.record.envelope import digest, fingerprint, is_envelope, unseal
 from sandbox.record.model import Child
-from sandbox.review import stored
+from sandbox.record.state import state_folder
+from sandbox.record.store import PRUNE, Store
+from sandbox.review import checkpoints, manifests, stored
+from sandbox.review.checkpoints import CHECKPOINT_SCHEMA
+from sandbox.review.manifests import MANIFEST_SCHEMA
 from sandbox.review.sources import Found, find
 from sandbox.review.trust import Opened, Trust, open_record
 from sandbox.review.words import count, ending
@@ -18,7 +22,7 @@ from sandbox.review.words import count, ending
 
 @dataclass
 class Verdict:
-    """`checked` is `launcher` or `run` for a record, `signer` for a packet, `chain` for a store."""
+    """`checked` is `launcher` or `run` for a record, `chain` for a store, else `signer`."""
 
     place: str
     says: str = ""
@@ -51,10 +55,13 @@ class Verifier:
         self._digests: dict[str, set[str]] = {}
         self._parents: list[tuple[Verdict, list[Child]]] = []
         self._named_outputs = 0
+        self._may_be_listed = False
+        self._manifests: list[tuple[Verdict, dict[str, str]]] = []
 
-    def verify(self, arguments: Sequence[str]) -> list[Verdict]:
+    def verify(self, arguments: Sequence[str], *, require_manifest: bool = False) -> list[Verdict]:
         """Files, folders and ids of stored runs; with none, the whole store."""
         sources: list[str | None] = [*arguments] or [None]
+        self._may_be_listed = bool(arguments)
         for argument in sources:
             first, named_before = len(self._verdicts), self._named_outputs
             if argument is None:
@@ -72,17 +79,53 @@ class Verifier:
         for verdict, children in self._parents:
             verdict.problems += filter(None, map(self._fault_of, children))
             verdict.children = len(children)
+        for verdict, listed in self._manifests:
+            verdict.problems += filter(None, map(self._fault_of_listed, listed.items()))
+        for verdict in self._unlisted() if require_manifest else ():
+            verdict.problems.append("no manifest lists it; `sandbox runs --export` writes one")
         return self._verdicts
+
+    def notes(self) -> Iterator[str]:
+        """An older export has no manifest, so the lack of one is no failure."""
+        exported = (
+            one for one in self._unlisted() if os.path.basename(one.place) == f"{one.id}.json"
+        )
+        if number := sum(not one.problems for one in exported):
+            yield f"note    no manifest lists {number:,} of these, so a removed run would not show"
+
+    def summary(self) -> str:
+        """A manifest counts only when it fails, so an export of N runs is "N verified"."""
+        failed = sum(bool(verdict.problems) for verdict in self._verdicts)
+        total = len(self._verdicts) - sum(not verdict.problems for verdict, _ in self._manifests)
+        return f"{failed:,} of {total:,} failed" if failed else f"{total:,} verified"
+
+    def _unlisted(self) -> list[Verdict]:
+        """Of the records that no manifest vouches for."""
+        listed = {run_id for _, runs in self._manifests for run_id in runs}
+        return [verdict for verdict in self._verdicts if verdict.id and verdict.id not in listed]
 
     def _whole_store(self) -> None:
         with stored.open_store() as store:
             verdict = Verdict(store.path, checked="chain")
             try:
                 verdict.says = f"the chain is whole, with {store.check_chain():,} entries"
+                if pruned := self._pruned(store):
+                    verdict.says += f", after {count(pruned, 'run')} pruned"
             except Unverified as error:
                 verdict.problems.append(str(error).removeprefix(f"{store.path}: "))
             self._verdicts.append(verdict)
             self._stored(stored.every_run(store))
+
+    def _pruned(self, store: Store) -> int:
+        """How many runs were pruned. Raises Unverified unless a trusted key signed for each."""
+        runs = 0
+        for entry in store.entries(PRUNE):
+            body, signer = unseal(entry.payload, f"entry {entry.seq}")
+            if not self._trust.believes(signer):
+                key = fingerprint(signer)
+                raise Unverified(f"entry {entry.seq} prunes it under {key}, which is not trusted")
+            runs += body["runs"]
+        return runs
 
     def _stored(self, runs: Iterable[stored.StoredRun]) -> None:
         for run in runs:
@@ -96,7 +139,7 @@ class Verifier:
                     self._record(document, place)
             elif found.damage:
                 self._verdicts.append(Verdict(found.place, problems=[found.damage]))
-            elif not is_folder or (_was_signed(found.document) and not found.is_stray):
+            elif not is_folder or _is_evidence(found):
                 self._signed(found)
         if len(self._verdicts) == first:
             raise Refused(f"{path} holds nothing that is signed, so there is nothing to verify")
@@ -119,7 +162,7 @@ class Verifier:
         verdict.id, verdict.unit, verdict.key = record.id, record.unit, opened.launcher
         verdict.checked = "launcher" if opened.trusted else "run"
         verdict.says = f"{record.unit}, {ending(record.outcome, live=live)}; {opened.checked}"
-        if record.parent:
+        if record.parent or self._may_be_listed:
             self._digests.setdefault(record.id, set()).add(digest(document["body"]))
         if record.children and not self._alone:
             self._parents.append((verdict, record.children))
@@ -135,7 +178,7 @@ class Verifier:
             verdict.problems.append("it has no signature")
             return
         try:
-            _, signer = unseal(found.document, found.place)
+            body, signer = unseal(found.document, found.place)
         except Unverified as error:
             verdict.problems.append(str(error).removeprefix(f"{found.place}: "))
             return
@@ -144,6 +187,31 @@ class Verifier:
         verdict.says = f"the signature holds; its key {fingerprint(signer)} is {standing}"
         if not self._trust.believes(signer):
             verdict.problems.append(f"{verdict.says}; give the signer's .pub file to --trust")
+            return
+        try:
+            if _schema(found) == CHECKPOINT_SCHEMA:
+                verdict.says = f"{self._continued(body)}; {verdict.says}"
+            elif _schema(found) == MANIFEST_SCHEMA or manifests.is_manifest(found.path):
+                self._manifests.append((verdict, listed := manifests.listed_in(body)))
+                verdict.says = f"all {count(len(listed), 'run')} of the export; {verdict.says}"
+        except Unverified as error:
+            verdict.problems.append(str(error))
+
+    def _continued(self, checkpoint: dict[str, Any]) -> str:
+        if not stored.has_store():
+            raise Unverified(f"it is a checkpoint, and there is no store in {state_folder()}")
+        with stored.open_store() as store:
+            said = checkpoints.check(store, checkpoint)
+            self._pruned(store)
+        return said
+
+    def _fault_of_listed(self, listed: tuple[str, str]) -> str | None:
+        run_id, signed = listed
+        if run_id not in self._digests:
+            return f"run {run_id} was exported, and is missing or does not verify"
+        if signed not in self._digests[run_id]:
+            return f"run {run_id} was replaced: it is not the record that was exported"
+        return None
 
     def _fault_of(self, child: Child) -> str | None:
         if child.id not in self._digests:
@@ -156,9 +224,16 @@ class Verifier:
         return None
 
 
-def summary(verdicts: Sequence[Verdict]) -> str:
-    failed = sum(bool(verdict.problems) for verdict in verdicts)
-    return f"{failed:,} of {len(verdicts):,} failed" if failed else f"{len(verdicts):,} verified"
+def _schema(found: Found) -> object:
+    body = found.document["body"] if is_envelope(found.document) else None
+    return body.get("schema") if isinstance(body, dict) else None
+
+
+def _is_evidence(found: Found) -> bool:
+    """Whether a document that turns up in a folder has to verify."""
+    if manifests.is_manifest(found.path) or _schema(found) in (MANIFEST_SCHEMA, CHECKPOINT_SCHEMA):
+        return True
+    return _was_signed(found.document) and not found.is_stray
 
 
 def _was_signed(document: Any) -> bool:

@@ -57,6 +57,10 @@ def test_the_other_commands_work(world):
         ["hold"],
         ["resume"],
         ["log"],
+        ["watch", "--once"],
+        ["spend"],
+        ["checkpoint"],
+        ["prune", "--before", "1d"],
     ]
     # These have nothing to act on here, and have to say that.
     idle = [["kill", run_id], ["approve"], ["policy", "log"], ["hook", *PACKET[:2]]]

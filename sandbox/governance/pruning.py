@@ -1,0 +1,69 @@
+"""Removes old runs from the store, and signs the gaps that they leave in its chain."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sandbox.base.text import storable
+from sandbox.policy.spending import SPEND
+from sandbox.record import index, live
+from sandbox.record.acts import user
+from sandbox.record.chain import PRUNE_SCHEMA, Gap
+from sandbox.record.keys import launcher_key
+from sandbox.record.store import PRUNABLE, PRUNE, Store
+from sandbox.review import queries
+
+_OF_A_RUN = [kind for kind in PRUNABLE if kind != SPEND]
+_OLD_TREES = """SELECT id, root FROM runs WHERE root IN
+    (SELECT root FROM runs GROUP BY root HAVING max(coalesce(ended_at, started_at)) < ?)"""
+
+
+class Pruned(NamedTuple):
+    before: str
+    runs: int
+    entries: int
+
+
+def prune(store: Store, before: str, reason: str, *, dry: bool = False) -> Pruned:
+    """A tree of runs goes whole or stays whole, so every parent that is left has its children."""
+    # Signing the gaps of a broken chain would vouch for whatever broke it.
+    store.check_chain()
+    runs = queries.ask(store, lambda found: _old_runs(store, found, before))
+    if dry or not runs:
+        return Pruned(before, len(runs), len(_places(store, runs)) if runs else 0)
+    key = launcher_key(store.state)
+    with store.transaction():
+        places = _places(store, runs)
+        gaps = list(_gaps(store, places))
+        told = {"before": before, "runs": len(runs), "user": user(), "reason": storable(reason)}
+        store.append(PRUNE, before, key.sign({"schema": PRUNE_SCHEMA, **told, "gaps": gaps}))
+        store.remove([(first, last) for first, last, _ in gaps])
+    for run_id in runs.intersection(live.published(store.state)):
+        live.withdraw(store.state, run_id)
+    store.compact()
+    # Asking anything makes the index afresh, without the names that the removed runs had.
+    queries.ask(store, lambda _: None)
+    return Pruned(before, len(runs), len(places))
+
+
+def _old_runs(store: Store, found: index.Index, before: str) -> set[str]:
+    running = {entry.key for entry in queries.live_entries(store, found)}
+    old = found.rows(_OLD_TREES, before)
+    busy = {root for run_id, root in old if run_id in running}
+    return {run_id for run_id, root in old if root not in busy}
+
+
+def _places(store: Store, runs: set[str]) -> list[int]:
+    places = [seq for kind in _OF_A_RUN for seq, key in store.keys(kind) if key in runs]
+    # Each entry of spend has its month's running total, so only a month's last one is needed.
+    totals = store.keys(SPEND)
+    lasts = {month: seq for seq, month in totals}
+    end = max(places, default=0)
+    return sorted(places + [seq for seq, month in totals if seq < min(end, lasts[month])])
+
+
+def _gaps(store: Store, places: list[int]) -> Iterator[Gap]:
+    removed = set(places)
+    firsts = (seq for seq in places if seq - 1 not in removed)
+    lasts = (seq for seq in places if seq + 1 not in removed)
+    for first, last in zip(firsts, lasts, strict=True):
+        yield first, last, store.link_at(last) or ""
