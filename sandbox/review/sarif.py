@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from functools import lru_cache
 from hashlib import sha256
 from importlib.metadata import version
@@ -18,7 +19,11 @@ from sandbox.review.delta import Delta
 _SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 )
-_LEVELS = {"wider": "error", "warning": "warning", "accepted": "note"}
+_LEVELS = {"wider": "error", "warning": "warning"}
+# Code scanning refuses a run with more.
+MAX_RESULTS = 25_000
+# A score overrides a result's level, so only the rules whose results are all errors have one.
+_SEVERITIES = {"breach": "9.5", "irreversible-grant": "8.5", "wider-grant": "7.0"}
 _ACCEPT = "Narrow the packet, or list the change in the accept file."
 _RULES = {
     "irreversible-grant": ("A unit gains access whose use cannot be undone", _ACCEPT),
@@ -39,42 +44,58 @@ _AS_PLAIN_TEXT = str.maketrans({"{": "{{", "}": "}}", "[": "\\[", "]": "\\]", "\
 
 
 def as_sarif(delta: Delta) -> str:
-    rules = [
-        {
-            "id": name,
-            "shortDescription": {"text": title},
-            "fullDescription": {"text": f"{title}. {advice}"},
-            "help": {"text": advice},
+    """An accepted change is no result: code scanning ignores `suppressions`, and would alert."""
+    found = [c for c in delta.changes if c.effect in _LEVELS and c.unit in delta.sources]
+    found.sort(key=lambda change: change.effect != "wider")
+    seen: Counter[str] = Counter()
+    results, text_of = [], lru_cache(maxsize=1)(_text_of)
+    for change in found[:MAX_RESULTS]:
+        source = delta.sources[change.unit]
+        place = {
+            "artifactLocation": {"uri": _uri(source)},
+            "region": _region(change, text_of(source)),
         }
-        for name, (title, advice) in _RULES.items()
-    ]
-    results = [
-        _result(change, delta.sources[change.unit])
-        for change in delta.changes
-        if change.effect in _LEVELS and change.unit in delta.sources
-    ]
+        results.append(_result(change, place, seen))
+    rules = [_descriptor(name, *words) for name, words in _RULES.items()]
     driver = {"name": "sandbox", "version": version("packet-sandbox"), "rules": rules}
-    run = {"tool": {"driver": driver}, "results": results}
+    others = {"accepted": delta.count("accepted"), "leftOut": len(found) - len(results)}
+    run = {"tool": {"driver": driver}, "results": results, "properties": others}
     return json.dumps({"version": "2.1.0", "$schema": _SCHEMA, "runs": [run]}, indent=1)
 
 
-def _result(change: Change, source: str) -> dict[str, Any]:
-    identity = json.dumps([change.unit, change.change, change.value, change.says])
-    location = {
-        "artifactLocation": {"uri": _uri(source)},
-        "region": {"startLine": _line_of(change, source)},
+def _descriptor(name: str, title: str, advice: str) -> dict[str, Any]:
+    scored = {"security-severity": _SEVERITIES[name]} if name in _SEVERITIES else {}
+    return {
+        "id": name,
+        "name": name,
+        "shortDescription": {"text": title},
+        "fullDescription": {"text": f"{title}. {advice}"},
+        "help": {"text": advice},
+        "defaultConfiguration": {"level": "error"},
+        "properties": {"tags": ["security"], "precision": "very-high", **scored},
     }
-    result = {
+
+
+def _result(change: Change, location: dict[str, Any], seen: Counter[str]) -> dict[str, Any]:
+    # An alert is known by its rule, its file and `primaryLocationLineHash` alone. A hash of the
+    # line would merge the changes on one line, and reopen an alert when its neighbours are edited.
+    subject = _digest(change.unit, change.change, change.value, change.effect)[:32]
+    seen[subject] += 1
+    fingerprints = {
+        "primaryLocationLineHash": f"{subject}:{seen[subject]}",
+        "sandboxChange/v1": _digest(change.unit, change.change, change.value, change.says),
+    }
+    return {
         "ruleId": _rule(change),
         "level": _LEVELS[change.effect],
         "message": {"text": f"Unit {printable(change.unit)}: {change}".translate(_AS_PLAIN_TEXT)},
         "locations": [{"physicalLocation": location}],
-        "partialFingerprints": {"sandboxChange/v1": sha256(identity.encode()).hexdigest()},
+        "partialFingerprints": fingerprints,
     }
-    if change.effect == "accepted":
-        reason = printable(change.reason or "Listed in the accept file")
-        result["suppressions"] = [{"kind": "external", "justification": reason}]
-    return result
+
+
+def _digest(*parts: str | None) -> str:
+    return sha256(json.dumps(parts).encode()).hexdigest()
 
 
 def _rule(change: Change) -> str:
@@ -86,16 +107,24 @@ def _rule(change: Change) -> str:
 
 
 def _uri(source: str) -> str:
-    """Relative to the current folder, which a CI job keeps at the repository's root."""
-    path = Path(os.path.abspath(source))
-    if not path.is_relative_to(Path.cwd()):
+    """From the root of the checkout, and past symlinks, where code scanning shows nothing."""
+    path, here = Path(os.path.realpath(source)), Path.cwd()
+    root = next((folder for folder in (here, *here.parents) if (folder / ".git").exists()), here)
+    if not path.is_relative_to(root):
         return path.as_uri()
-    return quote(os.fsencode(path.relative_to(Path.cwd()).as_posix()))
+    return quote(os.fsencode(path.relative_to(root).as_posix()))
 
 
-def _line_of(change: Change, source: str) -> int:
-    """The line of the changed value, else of its key, else the first."""
-    text = _text_of(source)
+def _region(change: Change, text: str) -> dict[str, int]:
+    start, end = _span(change, text)
+    line, line_start = text.count("\n", 0, start) + 1, text.rfind("\n", 0, start) + 1
+    # Columns count UTF-16 code units.
+    first, last = (len(text[line_start:at].encode("utf-16-le")) // 2 + 1 for at in (start, end))
+    return {"startLine": line, "startColumn": first, "endLine": line, "endColumn": last}
+
+
+def _span(change: Change, text: str) -> tuple[int, int]:
+    """Where the changed value stands, else its key, else the first character."""
     is_exposure = change.change == "exposure"
     key = (
         change.value if is_exposure else change.change.removeprefix("limits.").removeprefix("env.")
@@ -112,13 +141,14 @@ def _line_of(change: Change, source: str) -> int:
         start = max(text.find('"grant"', start), start)
     at_key = text.find(json.dumps(key), start)
     if at_key < 0:
-        return 1
-    at_value = text.find(json.dumps(change.value, ensure_ascii=False), at_key)
-    return text.count("\n", 0, at_value if change.value and at_value > 0 else at_key) + 1
+        return 0, 1
+    value = json.dumps(change.value, ensure_ascii=False)
+    if change.value and (at_value := text.find(value, at_key)) > 0:
+        return at_value, at_value + len(value)
+    return at_key, at_key + len(json.dumps(key))
 
 
-@lru_cache(maxsize=1)
 def _text_of(source: str) -> str:
     # A pipe cannot be read a second time.
     raw = documents.read(source, "packet") if os.path.isfile(source) else b""
-    return raw.decode(errors="replace")
+    return raw.decode(json.detect_encoding(raw), errors="replace")
