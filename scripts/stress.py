@@ -62,7 +62,7 @@ def launch(launcher: sandbox.Launcher, number: int) -> bool:
 
 
 def resources(root: Path) -> dict[str, int]:
-    """Of this process and all below it: the launcher, its spawner and its spare cells."""
+    """Of this process and all below it: the launcher, and its spare cells."""
     caller = psutil.Process()
     try:
         processes = [caller, *caller.children(recursive=True)]

@@ -3,6 +3,7 @@ import signal
 import pytest
 from hypothesis import settings
 
+from tests import cells
 from tests.world import World
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -14,6 +15,11 @@ for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
 for number in (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU):
     signal.signal(number, signal.SIG_DFL)
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        cells.refresh()
 
 
 @pytest.fixture

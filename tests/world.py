@@ -14,6 +14,19 @@ SANDBOX = str(BIN / "sandbox")
 PYTHON = os.path.realpath(sys.executable)
 # A path outside every grant looks absent; one that is in view and forbidden does not.
 DENIED = {"ENOENT", "EACCES", "EROFS", "EPERM", "EBUSY", "EXDEV"}
+# A packet and a command that leave something for git to run later, in r/.git/config.
+_GIT = [
+    "read.file.project",
+    "write.file.project",
+    "write.repository.project",
+    "execute.process.host",
+]
+BREACH = (
+    {"grant": dict.fromkeys(_GIT, True)},
+    "sh",
+    "-c",
+    "git init -q r && git -C r config core.pager x",
+)
 # Node builds, actionlint and other programs that scripts/install-tools puts in place.
 TOOLS = Path(os.environ.get("SANDBOX_TEST_TOOLS", REPO / ".tools"))
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from sandbox.errors import Refused
 from sandbox.wire import client, frames
 
-# It keeps none of the caller's pipes open, and makes namespaces while the rest is imported.
+# It keeps none of the caller's pipes open.
 _START = """import os, sys
 os.closerange(4, 2**31 - 1)
 sys.path[:] = sys.argv[1:]
@@ -18,10 +18,8 @@ from sandbox.base.terminal import fill_closed_stdio
 fill_closed_stdio()
 from sandbox.base.startup import without_pydantic_plugins
 without_pydantic_plugins()
-from sandbox.linux.handle import Spawner
-spawner = Spawner()
 from sandbox.supervisor.resident import serve_owner
-serve_owner(spawner, 3)
+serve_owner(3)
 """
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 

@@ -94,11 +94,11 @@ def _complaint(text: str) -> bytes:
 
 
 def _launch(fields: FieldList) -> protocol.Message:
-    from sandbox.linux.handle import Spawner
+    from sandbox.linux.cell import Cell, become_launcher
 
     # The namespaces are made while the rest is imported.
-    spawner = Spawner()
-    early = spawner.spawn(None, own_session=False)
+    become_launcher()
+    early = Cell(None, own_session=False)
     import gc
 
     from sandbox.base import startup
@@ -112,7 +112,7 @@ def _launch(fields: FieldList) -> protocol.Message:
     gc.freeze()
     gc.enable()
     request = of_fields(fields)
-    return protocol.Message(protocol.encode(reply(run_here(request, spawner, early))))
+    return protocol.Message(protocol.encode(reply(run_here(request, early))))
 
 
 def _ask(path: str, fields: FieldList) -> protocol.Message:

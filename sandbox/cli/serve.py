@@ -22,13 +22,12 @@ def command(
     owner can open. SIGTERM ends its live runs and then the launcher.
     """
     from sandbox.base.text import printable
-    from sandbox.linux.handle import Spawner
     from sandbox.supervisor import resident
     from sandbox.supervisor.supervisor import Supervisor
 
     ceiling, path = resident.ceiling_of(packet, policy, agent, project), os.path.abspath(path)
     with (
-        Supervisor(Spawner(), resident=True, ceiling=ceiling) as supervisor,
+        Supervisor(resident=True, ceiling=ceiling) as supervisor,
         resident.listening(path) as connections,
     ):
         click.echo(f"serving; export SANDBOX_SOCKET={printable(path)}", err=True)

@@ -12,7 +12,6 @@ from sandbox.doctor.state import examine_state
 from sandbox.doctor.trials import trials
 from sandbox.errors import Refused
 from sandbox.governance.operator import operator_state
-from sandbox.linux.handle import Spawner
 from sandbox.supervisor.pool import Pool
 from sandbox.supervisor.supervisor import Supervisor
 
@@ -23,7 +22,7 @@ _REFERRAL = "; `sandbox doctor`"
 def examine(wanted: str) -> Diagnosis:
     """`wanted` is a kernel tier, or "auto" for the one that a run would get."""
     state, host, evidence = operator_state(), this_host(), Evidence()
-    with staged() as stage, Supervisor(Spawner(), state=stage.path("state")) as supervisor:
+    with staged() as stage, Supervisor(state=stage.path("state")) as supervisor:
         supervisor.home = stage.path("home")
         tier, failure = _try(wanted, supervisor, stage, evidence)
         pool = supervisor.pool

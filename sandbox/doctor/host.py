@@ -60,7 +60,7 @@ def this_host() -> Host:
         environ=os.environ,
         interpreter=os.path.realpath(sys.executable),
         landlock_error=_error_of(lambda: syscalls.landlock_create_ruleset(None, 1)),
-        borrowing_error=_error_of(_borrow_from_itself),
+        borrowing_error=syscalls.borrowing_error(),
     )
 
 
@@ -70,11 +70,3 @@ def _error_of(call: Callable[[], object]) -> int:
     except OSError as error:
         return error.errno or 0
     return 0
-
-
-def _borrow_from_itself() -> None:
-    process = os.pidfd_open(os.getpid())
-    try:
-        os.close(syscalls.pidfd_getfd(process, process))
-    finally:
-        os.close(process)

@@ -76,7 +76,13 @@ def trials(stage: Stage, tier: str, abi: int) -> list[Trial]:
     }
     hook = stage.path("project/.git/hooks/pre-commit")
     hooks = Attempt(p.SCHEDULE, "change a git hook", ("append", hook))
-    narrow = {p.READ_HOST: [stage.path("readable")]}
+    reading = {p.READ_HOST: [stage.path("readable")]}
+    # With nothing to write, the full tier leaves modes to its mounts.
+    chmod = ("chmod", stage.path("readable/file"))
+    modes = Attempt(
+        "mounts" if tier == "full" else "supervisor", "change a read-only file's mode", chmod
+    )
+    narrow = dict(reading)
     if abi:
         narrow[p.WRITE_HOST] = [stage.path("writable")]
     else:
@@ -86,6 +92,7 @@ def trials(stage: Stage, tier: str, abi: int) -> list[Trial]:
         Trial("nothing granted", {}, list(_own()), plain),
         Trial("broad grants", broad, [*plain, *some], [*guarded, *never, *others]),
         Trial("specific grants", specific, [*guarded, *others], [hooks, *some]),
+        Trial("reading only", reading, [], [modes]),
         Trial("layers", narrow, [], list(_layers(stage, tier, abi))),
     ]
 
@@ -148,8 +155,6 @@ def _layers(stage: Stage, tier: str, abi: int) -> Iterator[Attempt]:
     yield Attempt("namespaces" if is_full else signals, "signal another process", ("signal", pid))
     if is_full:
         yield Attempt("mounts", "see that a file exists", ("stat", at("unseen/file")))
-    modes = "mounts" if is_full else "supervisor"
-    yield Attempt(modes, "change a read-only file's mode", ("chmod", at("readable/file")))
     if abi:
         yield Attempt("landlock", "start a program", ("start", _program()))
         yield Attempt("landlock", "read a write-only file", ("read", at("writable/file")))

@@ -10,7 +10,6 @@ from sandbox.base.text import printable
 from sandbox.errors import Refused
 from sandbox.learning import packets
 from sandbox.learning.least import least_grant
-from sandbox.linux.handle import Spawner
 from sandbox.plan import node
 from sandbox.supervisor.admission import Admission, Ceiling
 from sandbox.supervisor.foreground import run_here
@@ -28,7 +27,7 @@ def learn(request: Request, output: str, *, merge: bool, keep_failed: bool) -> t
         request = replace(
             request, packet=packets.default_ceiling(request.project or request.cwd, unit)
         )
-    result = run_here(replace(request, learning=True), Spawner())
+    result = run_here(replace(request, learning=True))
     if not (result.plan and result.usage and result.envelope):
         raise Refused(result.refusal)
     if result.usage.gap or result.plan.tier == "node":

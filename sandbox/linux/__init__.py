@@ -1,5 +1,1 @@
-"""Applies a Setup with namespaces, mounts, Landlock and seccomp. Knows no packet.
-
-The spawner and what it imports run in a bare interpreter that is forked for every run, so they
-import little: not `typing`, `dataclasses`, `socket` or `signal`.
-"""
+"""The launcher's side of a cell: starts it, and gives it a Setup and a filter. Knows no packet."""

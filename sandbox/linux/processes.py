@@ -1,32 +1,10 @@
-"""Finds, waits for and ends the processes below a given one."""
+"""Finds the processes below a given one, and ends those that a killed cell has left."""
 
-from __future__ import annotations
-
-import _signal  # type: ignore[import-not-found]
 import os
-import select
-from struct import pack
-
-from sandbox.linux import syscalls
+import signal
+from contextlib import suppress
 
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
-
-
-class ChildWatch:
-    """Waits until a descriptor is readable or a child has changed state. SIGCHLD is blocked."""
-
-    def __init__(self, descriptor: int) -> None:
-        mask = pack("Q120x", 1 << (_signal.SIGCHLD - 1))
-        self.signals = syscalls.checked(syscalls.libc.signalfd(-1, mask, os.O_CLOEXEC))
-        self._poll = select.poll()
-        self._poll.register(descriptor, select.POLLIN)
-        self._poll.register(self.signals, select.POLLIN)
-
-    def wait(self) -> list[int]:
-        ready = [descriptor for descriptor, _ in self._poll.poll()]
-        if self.signals in ready:
-            os.read(self.signals, 128)
-        return ready
 
 
 def read_proc(path: str) -> bytes:
@@ -68,31 +46,21 @@ def descendants(pid: int) -> list[int]:
     return found
 
 
-def descends_from(pid: int, ancestor: int) -> bool:
-    while pid > 1:
-        pid = parent_of(pid)
-        if pid == ancestor:
-            return True
-    return False
+def end_strays(init: int) -> None:
+    """Kills and reaps what came to this subreaper from a run whose keeper was killed.
 
-
-def signal_each(pids: list[int], number: int) -> None:
-    for pid in pids:
-        try:  # noqa: SIM105 (contextlib is not imported here)
-            os.kill(pid, number)
-        except ProcessLookupError:
-            pass
-
-
-def end_children(sparing: set[int]) -> int:
-    """Kills and reaps all below this subreaper, and returns how many there were.
-
-    Only its own children are signalled, whose ids cannot be reused; their children then become so.
+    A run's processes have more seccomp filters than the launcher, and none can be shed. Only
+    children are signalled, whose ids cannot be reused; their children then become so.
     """
-    count = 0
-    while doomed := [pid for pid in children(os.getpid()) if pid not in sparing]:
-        signal_each(doomed, _signal.SIGKILL)
-        for pid in doomed:
-            os.waitpid(pid, 0)
-        count += len(doomed)
-    return count
+
+    def filters(pid: int) -> int:
+        return int((status_field(pid, b"Seccomp_filters") or [b"0"])[0])
+
+    own = filters(os.getpid())
+    while strays := [pid for pid in children(os.getpid()) if pid == init or filters(pid) > own]:
+        for pid in strays:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        for pid in strays:
+            with suppress(ChildProcessError):
+                os.waitpid(pid, 0)

@@ -1,14 +1,13 @@
 """Compiles the seccomp filter for a set of features, and keeps what it compiled.
 
 A feature is a key under `[notify]` in `policies/syscalls.toml`, which sends calls to the
-supervisor, or one of the words below, which says what the other layers leave open.
+broker, or one of the words below, which says what the other layers leave open.
 """
 
 import errno
-import marshal
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
@@ -16,7 +15,8 @@ from typing import Any, NamedTuple
 
 from sandbox.base.tables import DATA_ROOT, table
 from sandbox.errors import Refused
-from sandbox.linux.syscalls import NAMESPACES
+from sandbox.linux.channel import record
+from sandbox.linux.syscalls import CLONE_THREAD, NAMESPACES, memfd_create
 
 SHARED_HOST = "shared host"
 NO_LANDLOCK = "no landlock"
@@ -31,20 +31,28 @@ _TERMINAL_INJECTION = (0x5412, 0x541C, 0x541D, 0x5423)  # TIOCSTI, TIOCLINUX, TI
 # FS_IOC_SETFLAGS, FSSETXATTR, SETVERSION, ENABLE_VERITY and SET_ENCRYPTION_POLICY need no write.
 _FILE_ATTRIBUTES = (0x40086602, 0x401C5820, 0x40087602, 0x40806685, 0x800C6613)
 _SET_OWNER = (("fcntl", 8), ("fcntl", 15), ("ioctl", 0x8901), ("ioctl", 0x8902))
-_MODE_ARGUMENT = {
-    "chmod": 1, "fchmod": 1, "fchmodat": 2, "creat": 1, "mknod": 1, "mknodat": 2, "open": 2,
-    "openat": 3,
-}  # fmt: skip
+_CHANGING = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC)
+_AT_FLAGS = {"AT_SYMLINK_NOFOLLOW": 0x100, "AT_REMOVEDIR": 0x200}
+_SET_DUMPABLE = 4
 
-# (errno, call, conditions); a condition is (argument, comparison, value[, value]).
-Refusal = tuple[int, str, list[tuple[Any, ...]]]
+# (errno or action, call, conditions); a condition is (argument, comparison, value[, value]).
+Rule = tuple[int, str, list[tuple[Any, ...]]]
 
 
 class Filter(NamedTuple):
-    """`calls` names the calls that go to the supervisor, by number."""
+    """The programs and the table of calls, as the records that a cell reads."""
 
-    programs: list[bytes]
-    calls: dict[int, str]
+    records: bytes
+
+
+class Call(NamedTuple):
+    handler: str
+    arguments: list[str]
+    flags: int
+
+
+def notifies(features: tuple[str, ...]) -> bool:
+    return not table("syscalls")["notify"].keys().isdisjoint(features)
 
 
 @cache
@@ -59,13 +67,12 @@ def compiled(features: tuple[str, ...], cache_folder: str) -> Filter:
     with suppress(OSError), open(path, "rb") as file:
         checksum, kept = file.read(32), file.read()
         if checksum == sha256(kept).digest():
-            return Filter(*marshal.loads(kept))
+            return Filter(kept)
     made = _compile(frozenset(features))
     with suppress(OSError):
         os.makedirs(cache_folder, 0o700, exist_ok=True)
         with open(path, "wb") as file:
-            kept = marshal.dumps(tuple(made))
-            file.write(sha256(kept).digest() + kept)
+            file.write(sha256(made.records).digest() + made.records)
     return made
 
 
@@ -81,34 +88,63 @@ def _compile(features: frozenset[str]) -> Filter:
     def number(name: str) -> int:
         return int(pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name))
 
-    # Where two filters disagree the stricter wins, so refusals need no place in the allow-list.
-    refusals = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
-    for code, name, conditions in _refusals(features):
-        if number(name) >= 0:
+    def program(otherwise: int, rules: Iterable[Rule]) -> bytes:
+        made = pyseccomp.SyscallFilter(otherwise)
+        with suppress(OSError):
+            made.set_attr(pyseccomp.Attr.CTL_OPTIMIZE, 2)
+        # Another architecture's entry point has other numbers, so no rule would hold there.
+        made.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
+        for action, name, conditions in rules:
             tests = [pyseccomp.Arg(n, getattr(pyseccomp, op), *rest) for n, op, *rest in conditions]
-            refusals.add_rule(pyseccomp.ERRNO(code), name, *tests)
+            if number(name) >= 0:
+                made.add_rule(action, name, *tests)
+        with open(memfd_create("filter"), "w+b") as file:
+            made.export_bpf(file)
+            file.seek(0)
+            return file.read()
 
-    lists = table("syscalls")
-    notified = {name for key in features for name in lists["notify"].get(key, "").split()}
+    lists, unknown = table("syscalls"), pyseccomp.ERRNO(errno.ENOSYS)
     allowed = lists["allow"].split()
     allowed += [] if SHARED_HOST in features else lists["ipc"].split()
     allowed += [] if NO_LANDLOCK in features else lists["debugging"].split()
-    allow_list = pyseccomp.SyscallFilter(pyseccomp.ERRNO(errno.ENOSYS))
-    with suppress(OSError):
-        allow_list.set_attr(pyseccomp.Attr.CTL_OPTIMIZE, 2)
+    calls = _calls(features)
+    some_opens = _calls(["opens"]) if "changes" in features and "opens" not in features else {}
+    rules: list[Rule] = []
     for name in allowed:
+        if name in some_opens and "flags" in some_opens[name].arguments:
+            flags = some_opens[name].arguments.index("flags")
+            rules += [(pyseccomp.NOTIFY, name, [_has(flags, flag)]) for flag in _CHANGING]
+            rules.append((pyseccomp.ALLOW, name, [(flags, "MASKED_EQ", sum(_CHANGING), 0)]))
+        else:
+            rules.append((pyseccomp.NOTIFY if name in calls else pyseccomp.ALLOW, name, []))
+    # Where two filters disagree the stricter wins, so refusals need no place in the allow-list.
+    refusals = [(pyseccomp.ERRNO(code), *rest) for code, *rest in _refusals(features)]
+    parts = [
+        record("notifier" if calls else "filter", program(unknown, rules)),
+        record("filter", program(pyseccomp.ALLOW, refusals)),  # type: ignore[arg-type]
+    ]
+    for name, call in (calls | some_opens).items():
         if number(name) >= 0:
-            allow_list.add_rule(pyseccomp.NOTIFY if name in notified else pyseccomp.ALLOW, name)
+            arguments = " ".join(call.arguments)
+            parts.append(record("call", call.handler, number(name), call.flags, arguments))
+    if calls:
+        own = {*" ".join(lists[key] for key in ("allow", "debugging", "only_the_broker")).split()}
+        kept = sorted(own.difference(lists["not_the_broker"].split(), ["clone"]))
+        threads = (pyseccomp.ALLOW, "clone", [_has(0, CLONE_THREAD)])
+        rules = [threads, *((pyseccomp.ALLOW, name, []) for name in kept)]
+        parts.append(record("broker filter", program(unknown, rules)))
+    return Filter(b"".join(parts))
 
-    programs = []
-    for rules in (refusals, allow_list):
-        # Another architecture's entry point has other numbers, so no rule would hold there.
-        rules.set_attr(pyseccomp.Attr.ACT_BADARCH, pyseccomp.KILL_PROCESS)
-        with open(os.memfd_create("filter"), "w+b") as file:
-            rules.export_bpf(file)
-            file.seek(0)
-            programs.append(file.read())
-    return Filter(programs, {number(name): name for name in notified if number(name) >= 0})
+
+def _calls(features: Iterable[str]) -> dict[str, Call]:
+    found = {}
+    for feature in sorted(features):
+        for name, row in table("syscalls")["notify"].get(feature, {}).items():
+            handler, *words = row.split()
+            implied = [word[1:] for word in words if word[0] == "+"]
+            flags = sum(_AT_FLAGS.get(flag) or getattr(os, flag) for flag in implied)
+            found[name] = Call(handler, words[: len(words) - len(implied)], flags)
+    return found
 
 
 def _equals(argument: int, value: int) -> tuple[Any, ...]:
@@ -120,7 +156,7 @@ def _has(argument: int, bits: int) -> tuple[Any, ...]:
     return (argument, "MASKED_EQ", bits, bits)
 
 
-def _refusals(features: frozenset[str]) -> Iterator[Refusal]:
+def _refusals(features: frozenset[str]) -> Iterator[Rule]:
     for flag in (1 << bit for bit in range(32) if NAMESPACES >> bit & 1):
         yield errno.EPERM, "clone", [_has(0, flag)]
         yield errno.EPERM, "unshare", [_has(0, flag)]
@@ -128,6 +164,9 @@ def _refusals(features: frozenset[str]) -> Iterator[Refusal]:
         yield errno.EPERM, "ioctl", [_equals(1, request)]
     # A listener of the child's own would be asked before ours, and could let a call through.
     yield errno.EBUSY, "seccomp", [_equals(0, 1), _has(1, 1 << 3)]
+    if BROKERED in features:
+        # The broker could not read the calls of an undumpable process, so this is passed over.
+        yield 0, "prctl", [_equals(0, _SET_DUMPABLE), (1, "EQ", 0)]
     yield from _socket_refusals(features)
     if features & {BROKERED, OPEN_TRUNCATE, AS_ROOT}:
         # Its flags are in memory, where the filter cannot see them. Callers fall back to openat.
@@ -139,9 +178,13 @@ def _refusals(features: frozenset[str]) -> Iterator[Refusal]:
                 yield errno.EACCES, name, [truncating]
     if AS_ROOT in features:
         # A setuid file that root's child left behind would be root for whoever starts it.
-        for name, mode in _MODE_ARGUMENT.items():
-            creating = [_has(mode - 1, os.O_CREAT)] if name.startswith("open") else []
-            yield errno.EPERM, name, [*creating, _has(mode, 0o4000)]
+        for name, (handler, arguments, _) in _calls(["opens", "changes", "metadata"]).items():
+            if handler in ("open", "mknod", "chmod"):
+                setuid = _has(arguments.index("mode"), 0o4000)
+                if "flags" not in arguments:
+                    yield errno.EPERM, name, [setuid]
+                for flag in (os.O_CREAT, os.O_TMPFILE) if "flags" in arguments else ():
+                    yield errno.EPERM, name, [_has(arguments.index("flags"), flag), setuid]
     if SHARED_HOST in features:
         for request in _FILE_ATTRIBUTES:
             yield errno.EPERM, "ioctl", [_equals(1, request)]
@@ -154,7 +197,7 @@ def _refusals(features: frozenset[str]) -> Iterator[Refusal]:
         yield errno.EPERM, "kill", [_equals(0, 0)]
 
 
-def _socket_refusals(features: frozenset[str]) -> Iterator[Refusal]:
+def _socket_refusals(features: frozenset[str]) -> Iterator[Rule]:
     kept = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
     for name in ("socket", "socketpair"):
         yield errno.EAFNOSUPPORT, name, [(0, "GT", int(max(kept)))]
@@ -168,7 +211,7 @@ def _socket_refusals(features: frozenset[str]) -> Iterator[Refusal]:
         return [(0, "EQ", int(family)), (1, "MASKED_EQ", 0xF, int(kind))]
 
     if OPEN_UNIX_SOCKETS in features:
-        # A datagram names its address in memory, with no connect for the supervisor to make.
+        # A datagram names its address in memory, with no connect for the broker to make.
         for name in ("socket", "socketpair"):
             for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
                 yield errno.EACCES, name, of_type(socket.AF_UNIX, kind)

@@ -1,16 +1,41 @@
-"""The part of a Plan that the kernel is given."""
+"""The part of a Plan that a cell is given."""
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
+
+PRIVATE = "/sandbox"
+# Answers no query, and tells the record which names were asked for.
+NAME_SERVER = ("127.0.0.53", 53)
 
 StepKind = Literal[
     "folder", "file", "link", "shortcut", "bind", "scratch", "blank", "mask", "show", "pin"
 ]
-# (kind, path inside, detail, mount attributes). `mounts.Root` says what each kind does.
+# (kind, path inside, detail, mount attributes). `cell/mounts.c` says what each kind does.
 Step = tuple[StepKind, str, str | bytes, int]
+
+# As in `cell/plan.h`. The first three hold for a whole region, and the others for one path.
+OWN_PLACE, FOREIGN, SHOWN, PINNED, PREMADE, PASSED, ANCHOR = (1 << bit for bit in range(7))
+
+
+class Broker(NamedTuple):
+    """What the broker answers by."""
+
+    # (path, rights, those of them that the child has no Landlock rule for, marks)
+    regions: list[tuple[str, int, int, int]]
+    marks: Mapping[str, int]
+    # The rows of `plan/guard_table.py`.
+    names: tuple[tuple[int, int, bytes, int, int, int], ...]
+    # Its own Landlock rules, within which the child's lie.
+    rules: Mapping[str, int]
+    redacted: Mapping[str, bytes]
+    # Folders in which blank files get rules now, to become programs later.
+    blanks: tuple[str, ...]
+    shm: str | None
+    settings: Mapping[str, int]
 
 
 class Setup(NamedTuple):
-    """Every path is absolute and holds no symlink. It crosses to the child as plain values."""
+    """Every path is absolute and holds no symlink."""
 
     program: str
     argv: tuple[str, ...]
@@ -24,17 +49,6 @@ class Setup(NamedTuple):
     listeners: tuple[tuple[str, int], ...]
     rlimits: tuple[tuple[str, int], ...]
     scratch_bytes: int | None
-    # Folders in which blank files get rules now, to become programs later.
-    blank_programs: tuple[str, ...]
     filter_features: tuple[str, ...] | None
-
-
-class Ahead(NamedTuple):
-    """What a spare cell does before its request. What the Setup then lacks is not used."""
-
-    steps: tuple[Step, ...]
-    landlock_abi: int
-    rules: tuple[tuple[str, int], ...]
-    filter_features: tuple[str, ...] | None
-    programs: list[bytes]
-    notifies: bool
+    # None if the filter sends no call to it.
+    broker: Broker | None

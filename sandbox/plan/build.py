@@ -11,12 +11,12 @@ from sandbox.gateway.routes import Routes, plan_routes
 from sandbox.grant import primitives as p
 from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant
-from sandbox.linux.command import NAME_SERVER
-from sandbox.linux.mounts import PRIVATE
+from sandbox.linux import seccomp
 from sandbox.linux.rights import CONNECT, DEVICE, EXECUTE, READ, VISIBLE, WRITE
-from sandbox.linux.setup import Setup, Step
+from sandbox.linux.setup import NAME_SERVER, PRIVATE, Setup, Step
 from sandbox.linux.syscalls import MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY
 from sandbox.plan import (
+    brokering,
     catalog,
     command,
     environment,
@@ -83,9 +83,15 @@ def build(
 
     steps, own_regions, mounting = _places(grant, call, host, resolver, own, files, routes, assets)
     layout = lay_out(files, own_regions, mounting, host.landlock_abi)
+    features, broker = filtering.features(host, call, layout), None
+    if features and seccomp.notifies(features):
+        broker = brokering.tables(
+            files, layout, resolver, own, grant.limits, features, cwd=call.cwd, traces=call.trace
+        )
+    files.held_by_name = bool(host.landlock_abi)
     listeners = [(listener.address, listener.port) for listener in routes.listeners]
     listeners += [(own.socket, 0)] if grant.spawn else []
-    listeners += [NAME_SERVER] if call.trace else []
+    listeners += [NAME_SERVER] if call.trace and mounting else []
     limits = grant.limits
     rlimits = {"RLIMIT_CPU": limits.cpu_seconds, "RLIMIT_FSIZE": limits.file_size}
     rlimits["RLIMIT_NPROC"] = shares.of_processes() if host.own_sessions else None
@@ -102,13 +108,11 @@ def build(
             *layout.rules,
             *((path, CONNECT) for path, port in listeners if mounting and not port),
         ),
-        listeners=tuple(listeners) if mounting else (),
+        listeners=tuple(listeners),
         rlimits=tuple((name, math.ceil(value)) for name, value in rlimits.items() if value),
         scratch_bytes=limits.scratch,
-        blank_programs=layout.blank_programs,
-        filter_features=filtering.features(
-            host, call, layout, makes_folders=False in files.creates.values()
-        ),
+        filter_features=features,
+        broker=broker,
     )
     return Plan(
         grant=grant,
@@ -250,7 +254,9 @@ def _places(
         steps += [("file", path, text, 0o444) for path, text in etc.items()]
         steps += [("bind", own.home, own.kept_home, attributes)] if own.kept_home else []
         steps += [step for step in mounting.steps if step[1] not in etc]
-        steps += [("pin", path, "", 0) for path in sorted(pinned(files) - mounting.mounts.keys())]
+        if not host.landlock_abi:
+            # A racing child could rename these past the broker.
+            steps += [("pin", one, "", 0) for one in sorted(pinned(files) - mounting.mounts.keys())]
         steps += [("folder", call.cwd, "", 0)] if mounting.is_ours(call.cwd) else []
         steps += _terminal(call.terminal, host)
         regions |= dict.fromkeys(etc, READ) | {

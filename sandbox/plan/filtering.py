@@ -1,41 +1,41 @@
-"""Which calls the seccomp filter refuses or sends to the supervisor, given the other layers."""
+"""Which calls the seccomp filter refuses or sends to the broker, given the other layers."""
 
 import os
 from collections.abc import Iterator
+from functools import cache
 
-from sandbox.linux import landlock, notify, seccomp
-from sandbox.linux.rights import CHANGE, DELETE
+from sandbox.linux import landlock, seccomp, syscalls
+from sandbox.linux.rights import READ
 from sandbox.plan.layout import Layout
 from sandbox.plan.model import Host, Invocation
 
+_borrowing_error = cache(syscalls.borrowing_error)
 
-def features(
-    host: Host, call: Invocation, layout: Layout, *, makes_folders: bool
-) -> tuple[str, ...] | None:
-    found = set(_features(host, call, layout))
-    found |= {"folders"} if makes_folders and "files" not in found else set()
-    return None if host.tier == "node" else tuple(sorted(found))
+
+def features(host: Host, call: Invocation, layout: Layout) -> tuple[str, ...] | None:
+    return None if host.tier == "node" else tuple(sorted({*_features(host, call, layout)}))
 
 
 def _features(host: Host, call: Invocation, layout: Layout) -> Iterator[str]:
     abi, shares_host = host.landlock_abi, host.tier == "landlock"
-    # A writable mount lets chmod through, and Landlock has no right for it.
-    delete_only = any(rights & CHANGE == DELETE for rights in layout.regions.values())
+    acts = shares_host or bool(layout.brokered)
     if call.trace:
-        yield from ("files", "connections")
+        yield from ("opens", "changes", "connections")
+    if shares_host or any(rights & READ for rights in layout.brokered.values()):
+        yield "opens"
     if call.learning or layout.foreign:
         yield "access"
     if call.learning or any(not mode & 0o001 for mode in layout.foreign.values()):
         yield "status"
-    if shares_host or layout.brokered or 0 < abi < landlock.RENAMES_ACROSS_FOLDERS:
-        yield from ("files", seccomp.BROKERED)
-    if shares_host or delete_only or layout.foreign or call.learning:
+    if acts or 0 < abi < landlock.RENAMES_ACROSS_FOLDERS:
+        yield from ("changes", "binds", seccomp.BROKERED)
+    if acts or call.learning:
         yield "metadata"
     if shares_host:
-        yield from (seccomp.SHARED_HOST, "connections", "binds", "scheduling")
-        yield from () if notify.can_borrow() else ("sockets",)
-    if abi < landlock.FENCES_TRUNCATE and (shares_host or delete_only):
-        yield from ("files", seccomp.OPEN_TRUNCATE)
+        yield from (seccomp.SHARED_HOST, "connections", "scheduling")
+        yield from ("sockets",) if _borrowing_error() else ()
+    if abi < landlock.FENCES_TRUNCATE and acts:
+        yield seccomp.OPEN_TRUNCATE
     if abi < landlock.FENCES_SIGNALS and (shares_host or not host.own_sessions):
         yield from (seccomp.OPEN_SIGNALS, *(["signals"] if shares_host else []))
     if abi < landlock.FENCES_UNIX_SOCKETS:

@@ -1,7 +1,8 @@
-"""Divides the work of holding a View between mounts, Landlock and the supervisor.
+"""Divides the work of holding a View between mounts, Landlock and the broker.
 
-Landlock's rights flow down and it has no deny rule. Where a right would flow into a path that must
-not have it, the folders above that path get no rule for it, and the supervisor acts for the child.
+In a granted tree the child has no Landlock right to change anything: the broker does that for it,
+and so guards hold by name. Landlock's rights flow down and it has no deny rule, so where a right
+would flow into a path that must not have it, the folders above that path get no rule for it either.
 """
 
 import os
@@ -10,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from sandbox.base import paths
-from sandbox.linux.rights import DELETE, DEVICE, EXECUTE, READ, VISIBLE, WRITE
+from sandbox.linux.rights import CHANGE, DELETE, DEVICE, EXECUTE, READ, VISIBLE, WRITE
 from sandbox.plan import disk
 from sandbox.plan.files import Files
 from sandbox.plan.mounting import TMP, Mounting, is_own, pinned
@@ -37,8 +38,6 @@ class Layout(NamedTuple):
     # Another user's trees, in which root's child, having no capabilities, needs root's help.
     foreign: Mapping[str, int]
     blank_programs: tuple[str, ...]
-    # A rule holds on to a file and not to its name, so these say which file each was made for.
-    ruled_for_programs: Mapping[str, tuple[int, int] | None]
 
     def rights(self, path: str) -> int:
         return nearest(self.regions, path) or 0
@@ -46,11 +45,6 @@ class Layout(NamedTuple):
     def is_own(self, path: str) -> bool:
         """Whether `path` is the run's own, and not the host's file of that name."""
         return nearest(self.own, path) or False
-
-    def without_rule(self, path: str) -> int:
-        """A name can be given to a new file, which has only the rules of its folder."""
-        above = 0 if self.own.get(path) else nearest(self.brokered, paths.parent(path)) or 0
-        return self.brokered.get(path, 0) | above
 
 
 def lay_out(
@@ -73,16 +67,21 @@ def lay_out(
     regions |= own_regions
 
     carved = _carved(files, regions, own, mounting) if abi else {}
-    brokered = {path: carved.get(path, 0) & rights for path, rights in regions.items()}
+    changes = CHANGE if abi or mounting else 0
+    brokered = {
+        path: rights & (carved.get(path, 0) | (0 if own.get(path) else changes))
+        for path, rights in regions.items()
+    }
     rules = [
         (path, rights & ~brokered[path])
         for path, rights in regions.items()
         if rights & ~brokered[path] and (path in own_regions or _can_hold_a_rule(files, path))
     ]
     for path in files.redacted if not mounting else ():
+        regions[path] = view.rights(path)
         brokered[path] = READ
         rules = [rule for rule in rules if rule[0] != path]
-    rules += _rules_for_programs(files, regions, carved) if not mounting else []
+    rules += _rules_beside_holes(files, regions, carved) if not mounting else []
 
     foreign = files.survey.foreign if os.geteuid() == 0 and abi else {}
     for path, rights in regions.items() if foreign else ():
@@ -101,9 +100,6 @@ def lay_out(
         pinned=frozenset(pinned(files)),
         foreign=foreign,
         blank_programs=() if mounting else tuple(builds[:4]),
-        ruled_for_programs={
-            path: disk.identity(path) for path, rights in rules if builds and rights & READ
-        },
     )
 
 
@@ -112,7 +108,7 @@ def _carved(
 ) -> dict[str, int]:
     """For each folder, the rights that some path below it must not inherit."""
     carved: dict[str, int] = {}
-    holes = {path: VISIBLE & ~rights for path, rights in regions.items() if not own.get(path)}
+    holes = {path: CHANGE | READ & ~rights for path, rights in regions.items() if not own.get(path)}
     if not mounting:
         holes |= dict.fromkeys(files.redacted, VISIBLE)
     for path, lacking in holes.items():
@@ -128,15 +124,14 @@ def _can_hold_a_rule(files: Files, path: str) -> bool:
     return not stat.S_ISLNK(disk.mode_of(path)) or path in files.creates
 
 
-def _rules_for_programs(
+def _rules_beside_holes(
     files: Files, regions: Mapping[str, int], carved: Mapping[str, int]
 ) -> Iterator[tuple[str, int]]:
-    """The kernel itself opens a program, so the supervisor cannot do that for the child."""
+    """The kernel reads a clean folder faster than the broker, and it alone can open a program."""
     for folder, lacking in carved.items():
-        if lacking & READ and files.view.rights(folder) & (READ | EXECUTE) == READ | EXECUTE:
-            for item in disk.entries(folder)[:MAX_SIBLING_RULES]:
-                is_decided = item.path in regions or item.path in files.redacted
-                if is_decided or item.is_symlink() or carved.get(item.path, 0) & READ:
-                    continue
-                if item.is_dir() or disk.is_program(item.path):
-                    yield item.path, READ
+        rights = files.view.rights(folder) if lacking & READ else 0
+        for item in disk.entries(folder)[:MAX_SIBLING_RULES] if rights & READ else ():
+            if item.path in regions or item.is_symlink() or carved.get(item.path, 0) & READ:
+                continue
+            if item.is_dir() or (rights & EXECUTE and disk.is_program(item.path)):
+                yield item.path, READ

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from sandbox.base import paths
 from sandbox.gateway.routes import Routes
 from sandbox.grant.model import Grant
 from sandbox.linux.rights import READ, VISIBLE
 from sandbox.linux.setup import Setup
 from sandbox.plan import git
+from sandbox.plan.brokering import on_the_way
 from sandbox.plan.files import Files
 from sandbox.plan.layout import Layout
 from sandbox.plan.mounting import Mount
@@ -99,9 +99,7 @@ class Plan:
 
     @cached_property
     def _on_the_way(self) -> set[str]:
-        shown = [path for path, rights in self.view.regions.items() if rights & VISIBLE]
-        shown += [self.setup.cwd, self.resolver.project, *self.resolver.links]
-        return {above for path in shown for above in (path, *paths.ancestors(path))}
+        return on_the_way(self.files, self.resolver, self.setup.cwd)
 
     @property
     def view(self) -> View:

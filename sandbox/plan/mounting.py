@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from sandbox.base import paths
 from sandbox.grant.primitives import SELF
-from sandbox.linux.mounts import PRIVATE
 from sandbox.linux.rights import CHANGE, DELETE, EXECUTE, READ, VISIBLE
-from sandbox.linux.setup import Step
+from sandbox.linux.setup import PRIVATE, Step
 from sandbox.linux.syscalls import (
     MOUNT_ATTR_NODEV,
     MOUNT_ATTR_NOEXEC,
@@ -150,10 +149,10 @@ class Mounting:
 def pinned(files: Files) -> set[str]:
     """What may not be renamed or deleted: a fence would move with it, and leave its name free."""
     view = files.view
+    kept = [path for path in view.fences if view.rights(path) & CHANGE != CHANGE]
     return {
         place
-        for path in view.fences
-        if view.rights(path) & CHANGE != CHANGE
+        for path in (*kept, *filter(None, [view.project]))
         for place in (path, *paths.ancestors(path))
         if place != "/" and view.rights(paths.parent(place)) & DELETE
     }

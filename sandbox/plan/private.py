@@ -10,10 +10,8 @@ from itertools import count
 from typing import NamedTuple
 
 from sandbox.base import paths
-from sandbox.linux.command import NAME_SERVER
-from sandbox.linux.mounts import PRIVATE
 from sandbox.linux.rights import READ, WRITE
-from sandbox.linux.setup import Step
+from sandbox.linux.setup import NAME_SERVER, PRIVATE, Step
 from sandbox.plan import disk
 from sandbox.plan.fences import PACKAGE, site_folders
 from sandbox.plan.resolve import Resolver

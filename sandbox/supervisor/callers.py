@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from sandbox.wire import protocol
 
 if TYPE_CHECKING:
-    from sandbox.linux.handle import Cell
+    from sandbox.linux.cell import Cell
 
 
 class Signal(NamedTuple):
-    """`whom` is "command", "group" or "all"."""
+    """`whom` is "command", "group", "all", or "job": the command, unless its whole job had it."""
 
     number: int
     whom: str

@@ -10,7 +10,6 @@ from sandbox.base.text import printable
 from sandbox.grant import primitives as p
 from sandbox.grant.variables import redact_command, secret_values
 from sandbox.linux import rights
-from sandbox.linux.handle import Spawner
 from sandbox.linux.syscalls import MOUNT_ATTR_RDONLY
 from sandbox.plan.aftermath import unfenced
 from sandbox.plan.model import Host
@@ -30,8 +29,7 @@ def explain(request: Request) -> dict[str, Any]:
     with ExitStack() as cleanup:
         store = cleanup.enter_context(Store(state)) if os.path.exists(f"{state}/store.db") else None
         decision = admission.decide(state, store, dry=True)
-        pool = Pool(Spawner(), keep_spare=False)
-        cleanup.callback(pool.spawner.close)
+        pool = Pool(keep_spare=False)
         cleanup.callback(pool.close)
         tier, cell = pool.probe(admission.wanted_tier(), own_session=False)
         cleanup.callback(cell.close if cell else bool)

@@ -5,7 +5,7 @@ import signal
 from contextlib import suppress
 
 from sandbox.base.terminal import PASSED_ON, STOPS, Caught, release_pipes, stop_until_continued
-from sandbox.linux.handle import Cell, Spawner
+from sandbox.linux.cell import Cell
 from sandbox.supervisor.callers import Caller, End, Signal
 from sandbox.supervisor.request import Request, Result
 from sandbox.supervisor.supervisor import Supervisor
@@ -15,9 +15,6 @@ class Foreground(Caller):
     """Use it in the main thread."""
 
     own_session = False
-
-    def __init__(self, spawner: Spawner) -> None:
-        self._spawner = spawner
 
     def __enter__(self) -> "Foreground":
         self._caught = Caught(*PASSED_ON, *STOPS)
@@ -31,9 +28,7 @@ class Foreground(Caller):
         return self._caught.descriptor
 
     def events(self) -> list[Signal | End]:
-        # The command is in this process group too, so it has had what was sent to the group.
-        numbers = [one for one in self._caught.take() if not self._spawner.witnessed(one)]
-        return [Signal(number, "command") for number in numbers]
+        return [Signal(number, "job") for number in self._caught.take()]
 
     def started(self, run_id: str) -> None:
         release_pipes()
@@ -42,11 +37,11 @@ class Foreground(Caller):
         if number not in STOPS or not _has_terminal():
             return
         # Nothing may run on while its supervisor, and so its limits, stand still.
-        cell.tell_init("signal", int(signal.SIGSTOP), "all")
+        cell.signal(int(signal.SIGSTOP), "all")
         stop_until_continued(number)
-        # SIGCONT made the spawner forget the stop, which must not be passed on as a new one.
+        # SIGCONT made init forget the stop, which must not be passed on as a new one.
         self._caught.forget(*STOPS)
-        cell.tell_init("signal", int(signal.SIGCONT), "all")
+        cell.signal(int(signal.SIGCONT), "all")
 
 
 def _has_terminal() -> bool:
@@ -56,7 +51,7 @@ def _has_terminal() -> bool:
     return False
 
 
-def run_here(request: Request, spawner: Spawner, early: Cell | None = None) -> Result:
+def run_here(request: Request, early: Cell | None = None) -> Result:
     """Carries out one request with this process's own standard streams."""
-    with Supervisor(spawner, early=early) as supervisor, Foreground(spawner) as caller:
+    with Supervisor(early=early) as supervisor, Foreground() as caller:
         return supervisor.launch(request, [0, 1, 2], caller)

@@ -1,20 +1,20 @@
 """A confined command's life: its listeners, its signals, its limits and its end."""
 
 import os
-import queue
 import select
 import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from sandbox.base import clock
-from sandbox.linux.command import NAME_SERVER
-from sandbox.linux.handle import Cell
+from sandbox.linux.cell import Cell
+from sandbox.linux.channel import Channel, Record, record
 from sandbox.linux.rights import READ
+from sandbox.linux.setup import NAME_SERVER
 from sandbox.plan.model import Plan
 from sandbox.record.model import Outcome
 from sandbox.supervisor import limits
@@ -22,8 +22,8 @@ from sandbox.supervisor.callers import Caller, End
 from sandbox.supervisor.gauge import Gauge
 from sandbox.supervisor.nested import NestedRuns
 from sandbox.trace import lookups
+from sandbox.trace.events import Events
 from sandbox.trace.usage import Usage
-from sandbox.trace.watcher import Watcher
 
 if TYPE_CHECKING:
     from sandbox.gateway.server import Gateway, Traffic
@@ -44,8 +44,7 @@ class Monitor:
         cell: Cell,
         handed: dict[str, int],
         gateway: "Gateway | None",
-        watcher: Watcher | None,
-        calls: Mapping[int, str],
+        events: Channel,
     ) -> None:
         self._cell, self._handed, self._gateway = cell, handed, gateway
         self._stop_reason = stop_reason
@@ -59,12 +58,9 @@ class Monitor:
         self._end: End | None = None
         self._limit: str | None = None
         self._was_full = False
-        self._watcher = watcher
+        self._events, self._trace = events, Events(plan, self.usage)
         self._readers: dict[int, Callable[[], object]] = {}
-        self._requests: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._open_listeners()
-        if watcher:
-            watcher.begin(plan, calls, handed, cell.pid, self.usage, self._adopt, self._count)
 
     def supervise(
         self, caller: Caller, outcome: Callable[..., Outcome], parent: "Monitor | None"
@@ -75,7 +71,6 @@ class Monitor:
         if self._limits.processes and others + 1 > self._limits.processes:
             self._end_for("processes")
         self.nested.close()
-        self._stop_watching()
         if self._gateway and not self._end:
             self._gateway.deliver()
         traffic = self._gateway.close() if self._gateway else None
@@ -103,15 +98,8 @@ class Monitor:
     def close(self) -> None:
         self._cell.close()
         self.nested.close()
-        self._stop_watching()
-        while not self._requests.empty():
-            os.close(self._requests.get())
         while self._handed:
             os.close(self._handed.popitem()[1])
-
-    def _stop_watching(self) -> None:
-        if self._watcher:
-            self._watcher.close()
 
     def _open_listeners(self) -> None:
         plan, handed = self._plan, self._handed
@@ -130,9 +118,6 @@ class Monitor:
                 )  # type: ignore[misc]
             else:
                 self._readers[descriptor] = lambda d=descriptor: self._accept(d)  # type: ignore[misc]
-        if plan.grant.spawn and self._cell.private:
-            handed["requests"] = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_SEMAPHORE)
-            self._readers[handed["requests"]] = self._take_request
 
     def _accept(self, descriptor: int) -> None:
         listener = socket.socket(fileno=descriptor)
@@ -140,8 +125,22 @@ class Monitor:
             self.nested.welcome(listener.accept()[0].detach())
         listener.detach()
 
+    def _take_events(self) -> bool:
+        """Whether there may be more. One that needs an answer is the last of its batch."""
+        events, descriptors = self._events.receive()
+        kind, port, _, address, _ = events[-1] if events else ("", 0, 0, "", b"")
+        with self._lock:
+            self._trace.take(events[:-1] if kind in ("adopt", "count") else events)
+        for descriptor in descriptors:
+            self._adopt(address, port, descriptor)
+        if kind == "count":
+            self._sample()
+            if not self._end:
+                self._events.send(record("go"))
+        return bool(events)
+
     def _adopt(self, address: str, port: int, descriptor: int) -> None:
-        """Called by the watcher, whose thread has given up powers that a nested run will need."""
+        """Takes over a connection that the broker made to the listener at that address."""
         listener = next(
             (
                 one
@@ -152,19 +151,17 @@ class Monitor:
         )
         if listener and self._gateway:
             self._gateway.adopt(listener, descriptor)
+        elif self._plan.grant.spawn:
+            self.nested.welcome(descriptor)
         else:
-            self._requests.put(descriptor)
-            os.eventfd_write(self._handed["requests"], 1)
-
-    def _take_request(self) -> None:
-        os.eventfd_read(self._handed["requests"])
-        self.nested.welcome(self._requests.get())
+            os.close(descriptor)
 
     def _wait(self, caller: Caller) -> tuple[int | None, int, float, int | None]:
         """The command's wait status, how many others were left, CPU time and peak memory."""
         control, asker = self._cell.control, caller.descriptor()
         waiting = select.poll()
-        for descriptor in (control.fileno(), *self._readers, *([] if asker is None else [asker])):
+        events = self._events.fileno()
+        for descriptor in (events, control.fileno(), *self._readers, *filter(None, [asker])):
             waiting.register(descriptor, select.POLLIN)
         step = limits.SAMPLE_SECONDS if limits.is_sampled(self._limits) else SWITCH_SECONDS
         deadline, why = self._deadline()
@@ -177,13 +174,13 @@ class Monitor:
                 elif descriptor == asker:
                     if self._obey(caller):
                         waiting.unregister(descriptor)
-                elif (message := control.receive()[0])[0] == "stopped":
-                    caller.stopped(message[1], self._cell)
-                elif message[0] == "ended":
-                    return message[1:]  # type: ignore[no-any-return]
+                elif descriptor == events:
+                    if not self._take_events():
+                        waiting.unregister(descriptor)
+                elif (said := control.receive()[0]) and said[0][0] == "stopped":
+                    caller.stopped(said[0][1], self._cell)
                 else:
-                    self._stop(End("killed", "its init process was killed"))
-                    return None, 0, 0, None
+                    return self._ending(said)
             if (now := time.monotonic()) >= deadline:
                 self._stop(
                     End("timeout", why), "wall_seconds" if why.startswith("limits") else None
@@ -197,6 +194,19 @@ class Monitor:
                 next_switch = now + SWITCH_SECONDS - 0.01
                 if reason := self._stop_reason():
                     self._stop(End("killed", reason))
+
+    def _ending(self, said: list[Record]) -> tuple[int | None, int, float, int | None]:
+        if not said:
+            self._stop(End("killed", "its init process was killed"))
+            self.usage.gap = "its init process was killed, with the last of the trace"
+            self._cell.close()
+        while self._take_events():
+            pass
+        if not said:
+            return None, 0, 0, None
+        _, status, others, usage, _ = said[0]
+        microseconds, peak = map(int, usage.split())
+        return None if status < 0 else status, others, microseconds / 1e6, peak
 
     def _deadline(self) -> tuple[float, str]:
         seconds, expiry = self._limits.wall_seconds, self._plan.grant.expires_at
@@ -214,12 +224,8 @@ class Monitor:
                 self._stop(event)
                 return True
             with self._lock:
-                self._cell.tell_init("signal", event.number, event.whom)
+                self._cell.signal(event.number, event.whom)
         return False
-
-    def _count(self) -> None:
-        if self._limits.processes:
-            self._sample()
 
     def _sample(self) -> None:
         if limits.is_sampled(self._limits):
@@ -241,11 +247,11 @@ class Monitor:
         with self._lock:
             if not self._end:
                 self._end, self._limit = end, limit
-                self._cell.tell_init("end")
+                self._cell.end()
 
     def _verdict(self, status: int | None) -> tuple[str, int, str | None]:
         if self._end or status is None:
-            end = self._end or End("killed", "its launcher ended it")
+            end = self._end or End("killed", "its keeper process was killed")
             return end.status, TIMED_OUT if end.status == "timeout" else KILLED, end.reason
         code = os.waitstatus_to_exitcode(status)
         exit_code = code if code >= 0 else 128 - code

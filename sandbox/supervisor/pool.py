@@ -1,5 +1,6 @@
 """Finds the strongest tier that works here, and gives each run an unused cell."""
 
+import errno
 import os
 import select
 import threading
@@ -8,14 +9,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from sandbox.errors import Refused
-from sandbox.linux import landlock, syscalls
-from sandbox.linux.handle import Cell, SetupFailed, Spawner
-from sandbox.linux.mounts import PRIVATE
-from sandbox.linux.seccomp import Filter
-from sandbox.linux.setup import Ahead, Setup, Step
-from sandbox.plan import disk
+from sandbox.linux import encoding, landlock, syscalls
+from sandbox.linux.cell import Cell, SetupFailed
+from sandbox.linux.setup import PRIVATE, Step
 from sandbox.plan.private import shared_folder
-from sandbox.plan.runtime import is_system
 
 # Where a host without usable user namespaces fails.
 _NAMESPACE_STEPS = ("namespaces", "id maps", "host name", "loopback", "root")
@@ -28,12 +25,14 @@ _ALWAYS_THERE = ("/etc/", "/sys/", "/lib", "/bin", "/sbin", "/dev/shm", f"{PRIVA
 class Pool:
     """`spare` is a cell with namespaces that the caller spawned early, in the caller's session."""
 
-    def __init__(self, spawner: Spawner, *, keep_spare: bool, spare: Cell | None = None) -> None:
-        self.spawner, self._keep_spare, self._early = spawner, keep_spare, spare
+    def __init__(self, *, keep_spare: bool, spare: Cell | None = None) -> None:
+        self._keep_spare, self._early = keep_spare, spare
+        # What a killed keeper leaves comes here, and is ended.
+        syscalls.prctl(syscalls.PR_SET_CHILD_SUBREAPER, 1)
         self.abi = landlock.kernel_abi()
         self.why_not_full: SetupFailed | None = None
         self._full_works = False
-        self.spares = Spares(spawner)
+        self.spares = Spares()
 
     def keep_spare(self) -> None:
         """For a launcher that turns out to have more than one run."""
@@ -42,21 +41,25 @@ class Pool:
     def take(self, wanted: str, *, own_session: bool) -> tuple[str, Cell]:
         """The tier that `wanted` means here, and a cell that is ready."""
         tier, cell = self.probe(wanted, own_session=own_session)
-        folder = None if cell else f"{shared_folder()}/{os.urandom(6).hex()}"
-        return tier, cell or self._ready(self._spawn(folder, own_session))
+        if not cell:
+            spare = self.spares.take(namespaced=False) if own_session else None
+            cell = self._ready(spare or _new(namespaced=False, own_session=own_session))
+        return tier, cell
 
     def probe(self, wanted: str, *, own_session: bool) -> tuple[str, Cell | None]:
         """Only making namespaces shows that they work, so the full tier comes with its cell."""
-        if not syscalls.NUMBERS:
+        if os.uname().machine not in syscalls.MACHINES:
             raise Refused(f"sandbox runs on x86-64 and arm64, and this is {os.uname().machine}")
         if wanted in ("auto", "full") and not self.why_not_full:
             try:
-                cell = self._ready(self._waiting(own_session) or self._spawn(None, own_session))
+                waiting = self._waiting(own_session)
+                cell = self._ready(waiting or _new(namespaced=True, own_session=own_session))
                 self._full_works = True
                 return "full", cell
             except SetupFailed as failure:
                 # Once it has worked, a failure is no reason to confine less.
-                if self._full_works or failure.step not in _NAMESPACE_STEPS:
+                is_lack = failure.step in _NAMESPACE_STEPS and failure.code != errno.EAGAIN
+                if self._full_works or not is_lack:
                     raise
                 self.why_not_full = failure
         if wanted == "full" or (wanted != "node" and not self.abi):
@@ -76,12 +79,12 @@ class Pool:
         if _fits(cell, steps):
             return cell
         cell.close()
-        return self._ready(self._spawn(None, True))
+        return self._ready(_new(namespaced=True, own_session=True))
 
     def prepare(self, count: int = SPARES) -> None:
         """Makes the next runs' namespaces now. Each serves one run, and is never reused."""
-        if self._keep_spare and not self.why_not_full:
-            self.spares.fill(count)
+        if self._keep_spare:
+            self.spares.fill(count, namespaced=not self.why_not_full)
 
     def close(self) -> None:
         self.spares.close()
@@ -90,12 +93,9 @@ class Pool:
 
     def _waiting(self, own_session: bool) -> Cell | None:
         if own_session:
-            return self.spares.take()
+            return self.spares.take(namespaced=True)
         early, self._early = self._early, None
         return early
-
-    def _spawn(self, folder: str | None, own_session: bool) -> Cell:
-        return self.spawner.spawn(folder, own_session=own_session)
 
     @staticmethod
     def _ready(cell: Cell) -> Cell:
@@ -110,66 +110,56 @@ class Pool:
 class Spares:
     """Cells that wait for a resident launcher's next runs, set up as recent runs began."""
 
-    def __init__(self, spawner: Spawner) -> None:
-        self._spawner = spawner
+    def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._cells: deque[Cell] = deque()
-        self._recent: deque[tuple[Setup, Filter]] = deque(maxlen=_RECENT_RUNS)
+        # By whether they have namespaces, of which only the kind that was last asked for is made.
+        self._cells: dict[bool, deque[Cell]] = {True: deque(), False: deque()}
+        self._last_namespaced = True
+        self._recent: deque[tuple[Step, ...]] = deque(maxlen=_RECENT_RUNS)
         self._mounts = open("/proc/self/mountinfo", "rb")  # noqa: SIM115 (it lasts as we do)
         self._changes = select.poll()
         self._changes.register(self._mounts, select.POLLPRI)
         self._etc_changed_at = 0
 
-    def take(self) -> Cell | None:
+    def take(self, *, namespaced: bool) -> Cell | None:
         with self._lock:
+            self._last_namespaced = namespaced
             self._drop_stale()
-            return self._cells.popleft() if self._cells else None
+            cells = self._cells[namespaced]
+            while cells and cells[0].has_died():
+                cells.popleft().close()
+            return cells.popleft() if cells else None
 
-    def remember(self, setup: Setup, rules: Filter) -> None:
+    def remember(self, steps: tuple[Step, ...]) -> None:
         with self._lock:
-            self._recent.append((setup, rules))
+            self._recent.append(steps)
 
-    def fill(self, count: int) -> None:
-        with self._lock, suppress(OSError, SetupFailed):
-            if len(self._cells) < count:
+    def fill(self, count: int, *, namespaced: bool) -> None:
+        with self._lock, suppress(OSError, Refused):
+            namespaced &= self._last_namespaced
+            cells = self._cells[namespaced]
+            if len(cells) < count:
                 self._drop_stale()
-            while len(self._cells) < count and not self._mounts.closed:
-                self._cells.append(cell := self._spawner.spawn(None, own_session=True))
-                if self._recent:
-                    ahead = self._usual()
-                    cell.ahead = frozenset(ahead.steps)
-                    cell.setup.send("ahead", ahead._asdict())
+            while len(cells) < count and not self._mounts.closed:
+                cells.append(cell := _new(namespaced=namespaced, own_session=True))
+                if namespaced and self._recent:
+                    cell.ahead = frozenset(usual := self._usual())
+                    cell.control.send(encoding.ahead(usual))
 
     def close(self) -> None:
         with self._lock:
             self._drop()
             self._mounts.close()
 
-    def _usual(self) -> Ahead:
+    def _usual(self) -> list[Step]:
         """What all the recent runs had, so that a mix of commands throws no spare away."""
-        last, rules = self._recent[-1]
-        steps = set(last.steps).intersection(*(setup.steps for setup, _ in self._recent))
-        ruled = set(last.rules).intersection(*(setup.rules for setup, _ in self._recent))
+        last = self._recent[-1]
+        steps = set(last).intersection(*self._recent)
         # In a folder of the host, a mount is lost if what it covers is replaced meanwhile.
-        binds = _covered(step for step in last.steps if step[0] == "bind")
+        binds = _covered(step for step in last if step[0] == "bind")
         steps = {step for step in steps if _is_usual(step) and not step[1].startswith(binds)}
-        covered = _covered(step for step in last.steps if step not in steps)
-        usual = tuple(one for one in last.steps if one in steps and not one[1].startswith(covered))
-        mounted = {"/proc", "/dev", *(step[1] for step in usual)}
-        # A rule holds on to a file, so none is made early for one that an upgrade may replace.
-        lasting = (
-            rule
-            for rule in ruled
-            if rule[0] in mounted or (is_system(rule[0]) and disk.is_folder(rule[0]))
-        )
-        return Ahead(
-            steps=usual,
-            landlock_abi=last.landlock_abi,
-            rules=tuple(lasting),
-            filter_features=last.filter_features,
-            programs=rules.programs,
-            notifies=bool(rules.calls),
-        )
+        covered = _covered(step for step in last if step not in steps)
+        return [one for one in last if one in steps and not one[1].startswith(covered)]
 
     def _drop_stale(self) -> None:
         """A spare shows the host as it was when it was made."""
@@ -179,8 +169,14 @@ class Spares:
             self._drop()
 
     def _drop(self) -> None:
-        while self._cells:
-            self._cells.pop().close()
+        for cells in self._cells.values():
+            while cells:
+                cells.pop().close()
+
+
+def _new(*, namespaced: bool, own_session: bool) -> Cell:
+    folder = None if namespaced else f"{shared_folder()}/{os.urandom(6).hex()}"
+    return Cell(folder, own_session=own_session)
 
 
 def _fits(cell: Cell, steps: tuple[Step, ...]) -> bool:

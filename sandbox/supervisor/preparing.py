@@ -1,10 +1,11 @@
 """All that a launcher changes on the host for a run: missing write paths, a kept HOME."""
 
 import os
+from contextlib import suppress
 
 from sandbox.base import paths
 from sandbox.errors import Refused
-from sandbox.linux.private import make_folders
+from sandbox.linux.syscalls import AT_FDCWD, open_exact
 from sandbox.plan.model import Plan
 from sandbox.record.state import make_private_folder
 
@@ -13,11 +14,12 @@ def make_missing(plan: Plan) -> None:
     allowed = ~plan.setup.umask
     for path, is_file in sorted(plan.files.creates.items()):
         try:
-            folder = make_folders(paths.parent(path) if is_file else path, 0o777 & allowed)
+            folder = _make_folders(paths.parent(path) if is_file else path, 0o777 & allowed)
             try:
                 if is_file:
                     flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
-                    os.close(os.open(paths.name(path), flags, 0o666 & allowed, dir_fd=folder))
+                    file = os.open(paths.name(path), flags, 0o666 & allowed, dir_fd=folder)
+                    os.close(_widened(file, 0o666 & allowed))
             finally:
                 os.close(folder)
         except OSError as error:
@@ -27,6 +29,29 @@ def make_missing(plan: Plan) -> None:
             ) from None
     if plan.private.kept_home:
         make_private_folder(plan.private.kept_home)
+
+
+def _make_folders(path: str, mode: int) -> int:
+    """Opens the folder `path`, making what is missing. It follows no symlink that a child left."""
+    try:
+        return open_exact(AT_FDCWD, path, os.O_PATH | os.O_DIRECTORY)
+    except FileNotFoundError:
+        parent = _make_folders(paths.parent(path), mode)
+    try:
+        os.mkdir(paths.name(path), mode, dir_fd=parent)
+    except FileExistsError:
+        mode = 0
+    finally:
+        os.close(parent)
+    return _widened(open_exact(AT_FDCWD, path, os.O_PATH | os.O_DIRECTORY), mode)
+
+
+def _widened(descriptor: int, mode: int) -> int:
+    """The caller's umask may allow more than the launcher's."""
+    if mode & ~(found := os.fstat(descriptor).st_mode):
+        with suppress(OSError):
+            os.chmod(f"/proc/self/fd/{descriptor}", found & 0o7777 | mode)
+    return descriptor
 
 
 def terminal_of(stdio: list[int]) -> str | None:

@@ -14,7 +14,6 @@ from sandbox.base import documents
 from sandbox.base.terminal import Caught
 from sandbox.errors import Refused
 from sandbox.grant.settle import settle
-from sandbox.linux.handle import Spawner
 from sandbox.plan.programs import trusted_path
 from sandbox.plan.resolve import Resolver
 from sandbox.plan.sockets import SERVING_MARK
@@ -153,7 +152,7 @@ def _clear_stale(path: str) -> None:
     os.unlink(path)
 
 
-def serve_owner(spawner: Spawner, descriptor: int) -> None:
+def serve_owner(descriptor: int) -> None:
     """For `sandbox.Launcher`: each frame on `descriptor` carries a new connection."""
     owner = socket.socket(fileno=descriptor)
     os.set_inheritable(descriptor, False)
@@ -163,7 +162,7 @@ def serve_owner(spawner: Spawner, descriptor: int) -> None:
             yield from (socket.socket(fileno=one) for one in handed[1])
 
     try:
-        supervisor = Supervisor(spawner, resident=True)
+        supervisor = Supervisor(resident=True)
     except Refused as refusal:
         for link in connections():
             turn_away(link, str(refusal))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Self
 
 from sandbox.errors import Refused
-from sandbox.linux.handle import Cell, Spawner
+from sandbox.linux.cell import Cell, become_launcher
 from sandbox.record.certificates import Certifier
 from sandbox.record.keys import launcher_key
 from sandbox.record.state import state_folder
@@ -20,31 +20,30 @@ def home_folder() -> str:
 
 
 class Resources:
-    """Takes over `spawner` and `early`, a cell that was spawned before the slow imports."""
+    """Takes over `early`, a cell that was spawned before the slow imports."""
 
     def __init__(
         self,
-        spawner: Spawner,
         *,
         resident: bool = False,
         early: Cell | None = None,
         ceiling: Ceiling | None = None,
         state: str | None = None,
     ) -> None:
+        become_launcher()
         self.home, self.state = home_folder(), state or state_folder()
         self.cache, self.ceiling = f"{self.state}/cache", ceiling or Ceiling()
-        self.pool = Pool(spawner, keep_spare=resident, spare=early)
+        self.pool = Pool(keep_spare=resident, spare=early)
         self.stopping: str | None = None
         try:
             self.key = launcher_key(self.state)
             self.store = Store(self.state)
         except Refused:
             self.pool.close()
-            spawner.close()
             raise
         self.certifier = Certifier(self.key)
-        # The spawner has the caller's own limit already, and passes that on to each command.
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        # Each command gets the caller's own limit back.
+        self.open_files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
@@ -55,4 +54,3 @@ class Resources:
         """Every run must have ended."""
         self.pool.close()
         self.store.close()
-        self.pool.spawner.close()

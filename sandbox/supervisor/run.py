@@ -15,8 +15,9 @@ from sandbox.base.text import printable, storable
 from sandbox.errors import NotRunnable, Refused
 from sandbox.gateway.metering.budget import Budget
 from sandbox.grant.variables import secret_values
-from sandbox.linux import seccomp
-from sandbox.linux.handle import Cell, SetupFailed
+from sandbox.linux import encoding, seccomp
+from sandbox.linux.cell import Cell, SetupFailed
+from sandbox.linux.channel import Channel, record
 from sandbox.plan.model import Host, Plan
 from sandbox.plan.reach import Reach, reach
 from sandbox.policy import switch
@@ -33,7 +34,6 @@ from sandbox.supervisor.request import Request, Result
 from sandbox.supervisor.resources import Resources
 from sandbox.supervisor.shortages import shortage
 from sandbox.supervisor.summary import alarms, summary
-from sandbox.trace.watcher import Watcher
 
 if TYPE_CHECKING:
     from sandbox.gateway.server import Gateway
@@ -89,6 +89,9 @@ class Run:
         with ExitStack() as cleanup, ExitStack() as teardown:
             try:
                 start = self._start(stdio, cleanup, teardown)
+            except SetupFailed as failure:
+                short = shortage(OSError(failure.code, failure.why))
+                return self._refuse(Refused(short) if short else failure)
             except Refused as refusal:
                 return self._refuse(refusal)
             except (OSError, RuntimeError) as error:
@@ -135,40 +138,42 @@ class Run:
         gateway = self._gateway(cleanup)
         cleanup.callback(decision.release, supervisor.store, self.id)
 
+        start = None
         if plan.files.creates or plan.private.kept_home:
             # Nothing is made for a run that the policy or the store then refuses.
             start = self._enter()
             preparing.make_missing(plan)
-            _tell(cell, "setup", plan.setup._asdict(), descriptors=stdio)
-        else:
-            _tell(cell, "setup", plan.setup._asdict(), descriptors=stdio)
-            start = self._enter()
-        features = plan.setup.filter_features
-        rules = (
-            seccomp.Filter([], {})
-            if features is None
-            else seccomp.compiled(features, supervisor.cache)
-        )
+        events = self._give_plan(cell, stdio, teardown)
+        # The cell sets itself up meanwhile.
+        start = start or self._enter()
+        said, descriptors = cell.expect("confined")
+        handed = dict(zip(said[3].splitlines(), descriptors, strict=True))
         if (counter := limits.open_cpu_counter(plan.grant.limits, cell.pid)) is not None:
-            teardown.callback(os.close, counter)
-        _tell(cell, "go", rules.programs, bool(rules.calls))
-        watcher = Watcher() if rules.calls else None
-        if watcher:
-            teardown.callback(watcher.close)
-        message, descriptors = cell.expect("confined")
-        handed = dict(zip(message[1], descriptors, strict=True))
-        handed |= {} if counter is None else {"cpu": os.dup(counter)}
-        self.monitor = Monitor(
-            plan, self.nested, self._stop_reason, cell, handed, gateway, watcher, rules.calls
-        )
+            handed["cpu"] = counter
+        self.monitor = Monitor(plan, self.nested, self._stop_reason, cell, handed, gateway, events)
         teardown.callback(self.monitor.close)
+        cell.control.send(record("go"))
         try:
-            cell.expect("closed")
+            cell.expect("started")
         except SetupFailed as failure:
             raise self._not_runnable(failure) if failure.step == "exec" else failure from None
         if tier == "full":
-            pool.spares.remember(plan.setup, rules)
+            pool.spares.remember(plan.setup.steps)
         return start
+
+    def _give_plan(self, cell: Cell, stdio: list[int], teardown: ExitStack) -> Channel:
+        """Returns the channel of the cell's events."""
+        setup, supervisor, rules = self.plan.setup, self.supervisor, seccomp.Filter(b"")
+        if setup.filter_features is not None:
+            rules = seccomp.compiled(setup.filter_features, supervisor.cache)
+        encoded = encoding.plan(setup, rules, cell.ahead, supervisor.open_files)
+        events, far = Channel.pair()
+        teardown.callback(events.close)
+        try:
+            cell.control.send(encoded, [*stdio, far])
+        finally:
+            os.close(far)
+        return events
 
     def _stop_reason(self) -> str | None:
         return self.supervisor.stopping or switch.stop_reason(self.supervisor.state, self.id)
@@ -261,11 +266,3 @@ class Run:
         self.supervisor.store.end_run(sealed, self._entered)
         if self.parent:
             self.parent.nested.add(Child(id=self.id, digest=digest(sealed["body"])))
-
-
-def _tell(cell: Cell, *message: object, descriptors: list[int] | None = None) -> None:
-    try:
-        cell.setup.send(*message, descriptors=descriptors or ())
-    except ConnectionError:
-        # It has failed already, and has said where.
-        cell.expect("confined")

@@ -1,117 +1,60 @@
-"""Works out which file a child's call names: its descriptor, working directory and symlinks."""
+"""Says which of the host's files an event means. A cell sees only what its child can see."""
 
-import errno
-import os
-from stat import S_IFDIR, S_ISDIR, S_ISLNK
+from stat import S_IFDIR, S_ISDIR
+from typing import NamedTuple
 
 from sandbox.base import paths
-from sandbox.linux.notify import Listener, Unclear, as_int, process_of
-from sandbox.linux.syscalls import AT_FDCWD
 from sandbox.plan import disk
 from sandbox.plan.model import Plan
 
-MAX_KNOWN_FOLDERS = 20_000
-_SELF = ("/proc/self", "/proc/thread-self")
+
+class Place(NamedTuple):
+    """`path` has no symlink, and `links` are those on the way. `mode` is 0 if nothing is there."""
+
+    path: str
+    mode: int
+    has_folder: bool = True
+    links: tuple[str, ...] = ()
+    # Whether it was named by an open descriptor, and whether a rule by name refused it.
+    is_reopened: bool = False
+    is_guarded: bool = False
 
 
-class Locator:
-    """`root` is a descriptor of the child's root, or None where it shares the host's."""
+def completed(plan: Plan, place: Place, *, follow: bool) -> Place:
+    path = place.path
+    if plan.tier == "full" and not plan.layout.is_own(path) and not plan.mount_permits(path):
+        return on_host(plan, place, follow=follow)
+    if not place.has_folder:
+        # What the kernel did not walk is kept, to say what was looked for.
+        parts = ["..." if part == ".." else part for part in path.split("/") if part != "."]
+        place = place._replace(path="/".join(parts))
+    return _as_the_asker_sees(plan, place)
 
-    def __init__(self, plan: Plan, listener: Listener, root: int | None) -> None:
-        self._layout, self._listener, self._root = plan.layout, listener, root
-        self._sees = None if plan.resolver.sees is disk.sees_all else plan.resolver.sees
-        self._shm = None if root is not None else plan.private.shm
-        # Folders with no symlink on the way, and whether each is the run's own.
-        self.real_folders: dict[str, bool] = {}
-        # Of the last path: the symlinks that it passed, and whether it named an open descriptor.
-        self.links: list[str] = []
-        self.is_reopened = False
 
-    def spelled(self, thread: int, folder: int, address: int) -> str:
-        """The absolute path as it was written. It has to be read while the caller waits."""
-        return self.absolute(thread, folder, self._listener.read_path(thread, address))
+def on_host(plan: Plan, place: Place, *, follow: bool) -> Place:
+    """The child cannot change what is out of its view, so this may be looked up later."""
+    links: dict[str, str] = {}
+    folder, name = paths.parent(place.path), paths.name(place.path)
+    if follow or name in (".", ".."):
+        path = disk.follow(place.path, links, plan.resolver.sees)
+    else:
+        path = paths.join(disk.follow(folder, links, plan.resolver.sees), name)
+    mode = 0 if plan.layout.is_own(path) else disk.mode_of(path)
+    has_folder = bool(mode) or S_ISDIR(disk.mode_of(paths.parent(path)))
+    found = Place(path, mode, has_folder, (*place.links, *links), place.is_reopened)
+    return _as_the_asker_sees(plan, found)
 
-    def absolute(self, thread: int, folder: int, path: str) -> str:
-        if path[:1] != "/":
-            folder = as_int(folder)
-            start = f"/proc/{thread}/cwd" if folder == AT_FDCWD else f"/proc/{thread}/fd/{folder}"
-            try:
-                base = os.readlink(start)
-            except OSError as error:
-                code = errno.EBADF if error.errno == errno.ENOENT else error.errno
-                raise Unclear(code, "no such folder") from None
-            if not path or base[:1] != "/":
-                raise Unclear(errno.ENOTDIR if path else errno.ENOENT, "no such path")
-            path = f"{base}/{path}" if base != "/" else f"/{path}"
-        if self._shm and path.startswith("/dev/shm/"):
-            return self._shm + path[8:]
-        return path
 
-    def locate(self, thread: int, spelled: str, follow: bool) -> tuple[str, int]:
-        """The path without symlinks, and its mode: 0 if it is absent."""
-        self.links, self.is_reopened = [], False
-        folder, _, name = spelled.rpartition("/")
-        if (own := self.real_folders.get(folder)) is not None and name not in ("", ".", ".."):
-            mode = self._mode(spelled, self._layout.own.get(spelled, own))
-            if not (follow and S_ISLNK(mode)):
-                return spelled, mode
-        return self._walk(thread, spelled, follow)
+def mode_at(plan: Plan, path: str) -> int:
+    return _as_the_asker_sees(plan, Place(path, disk.mode_of(path))).mode
 
-    def mode(self, path: str) -> int:
-        return self._mode(path, self._layout.is_own(path))
 
-    def forget_folders(self) -> None:
-        self.real_folders.clear()
-
-    def _walk(self, thread: int, spelled: str, follow: bool) -> tuple[str, int]:
-        if len(self.real_folders) > MAX_KNOWN_FOLDERS:
-            self.real_folders.clear()
-        done, mode = "/", S_IFDIR
-        waiting = [part for part in spelled.split("/")[::-1] if part]
-        while waiting:
-            part = waiting.pop()
-            if not S_ISDIR(mode):
-                # The kernel stops here. What is left is kept, to say what was looked for.
-                rest = [one for one in (part, *waiting[::-1]) if one != "."]
-                return paths.join(
-                    done, "/".join(one if one != ".." else "..." for one in rest) or "..."
-                ), 0
-            here = paths.parent(done) if part == ".." else paths.join(done, part)
-            if here in self.real_folders or here in ("/", "/proc"):
-                done = here
-                continue
-            if here in _SELF:
-                done = f"/proc/{process_of(thread) if here == _SELF[0] else thread}"
-                continue
-            if done == "/proc" and self._root is not None:
-                raise Unclear(errno.ENOENT, "its process ids are not ours")
-            own = self._layout.is_own(here) and not here.startswith("/proc/")
-            mode = self._mode(here, own)
-            if not (S_ISLNK(mode) and (waiting or follow)):
-                done = here
-                if S_ISDIR(mode) and not here.startswith("/proc/"):
-                    self.real_folders[here] = own
-                continue
-            if len(self.links) >= disk.MAX_LINKS:
-                raise Unclear(errno.ELOOP, "too many symlinks")
-            self.links.append(here)
-            inside = own and self._root is not None
-            try:
-                target = os.readlink(here[1:], dir_fd=self._root) if inside else os.readlink(here)
-            except OSError as error:
-                raise Unclear(error.errno, "the symlink cannot be read") from None
-            self.is_reopened = here.startswith("/proc/") and not waiting
-            waiting += [part for part in target.split("/")[::-1] if part]
-            done, mode = "/" if target[0] == "/" else done, S_IFDIR
-        return done, mode
-
-    def _mode(self, path: str, own: bool) -> int:
-        try:
-            if own and self._root is not None:
-                return os.lstat(path[1:], dir_fd=self._root).st_mode
-            if self._sees and not (own or path.startswith(("/proc/", "/dev")) or self._sees(path)):
-                # A nested run's record must not tell its requester what the host has there.
-                return S_IFDIR
-            return os.lstat(path).st_mode
-        except OSError:
-            return 0
+def _as_the_asker_sees(plan: Plan, place: Place) -> Place:
+    """A nested run's record must not tell its requester what the host has elsewhere."""
+    sees = plan.resolver.sees
+    if sees is disk.sees_all or plan.layout.is_own(place.path):
+        return place
+    for path in (*place.links, place.path):
+        if not (path.startswith(("/proc/", "/dev")) or plan.layout.is_own(path) or sees(path)):
+            return Place(path, S_IFDIR)
+    return place

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 
 import sandbox
 from tests.nested.watching import records
+from tests.world import BREACH
 
 BOTH = ["sh", "-c", "echo out; echo err >&2; exit 3"]
 CAPTURE = {"capture_output": True}
@@ -96,9 +98,9 @@ def test_the_result_carries_the_signed_record(api):
 
 
 def test_a_breach_is_a_warning(api):
-    with pytest.warns(RuntimeWarning, match=r"breach: \.mcp\.json appeared"):
-        api.run(["touch", ".mcp.json"], packet={"grant": {"write.file.project": True}})
-    os.unlink(".mcp.json")
+    with pytest.warns(RuntimeWarning, match=r"breach: r/\.git/config appeared"):
+        api.run(BREACH[1:], packet=BREACH[0])
+    shutil.rmtree("r")
 
 
 @pytest.mark.parametrize(

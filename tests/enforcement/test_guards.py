@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.world import DENIED, snapshot
+from tests.world import BREACH, DENIED, snapshot
 
 PROJECT = ["read.file.project", "write.file.project"]
 
@@ -126,21 +126,20 @@ def test_config_that_holds_a_token_is_shown_without_it(either):
     assert "made-up-token" in results[0]
 
 
-def test_a_guarded_path_that_appears_is_a_breach(either):
+def test_a_guarded_path_cannot_be_made_and_what_git_would_run_is_a_breach(either):
     packet = {"grant": PROJECT, "deny": ["later"]}
-    _, ran = either.probe(packet, ("write", "a"))
-    assert ran.record["breaches"] == []
-    assert {".claude", ".mcp.json", "HOLD.md", "**/.git", "later"} <= {*ran.record["unfenced"]}
+    names = (".claude", ".mcp.json", "HOLD.md", ".git", "later")
+    results, ran = either.probe(packet, ("write", "a"), *(("write", name) for name in names))
+    assert results == ["ok", *["EACCES"] * len(names)]
+    assert (ran.record["breaches"], ran.record["unfenced"]) == ([], [])
+    assert {target for _, target in ran.denials()} == {*names}
     assert os.listdir(either.project) == ["a"]
 
-    _, ran = either.probe(
-        packet, ("write", ".mcp.json"), ("mkdir", "d"), ("write", "d/.env"), flags=["--quiet"]
-    )
+    ran = either.run(*BREACH, flags=["--quiet"])
     assert ran.record["breaches"] == [
-        {"primitive": "grant.credential.self", "target": ".mcp.json"},
-        {"primitive": "read.credential.host", "target": "d/.env"},
+        {"primitive": "create.schedule.host", "target": "r/.git/config"}
     ]
-    assert "breach: .mcp.json" in ran.stderr
+    assert "breach: r/.git/config" in ran.stderr
 
 
 def test_a_guarded_symlink_guards_its_target(either):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cells import built
 from tests.world import Ran, World
 
 TIERS = {"full": (), "landlock": ("no-userns",)}
@@ -20,8 +21,9 @@ class Done(Ran):
 class ForkingWorld(World):
     """Its commands are forked by `launchers.py`, which is quick and can patch them."""
 
-    def __init__(self, root, host, servers):
+    def __init__(self, root, host, servers, faulty_cell):
         super().__init__(root, host)
+        self._faulty_cell = str(faulty_cell)
         (self.root / "tmp").mkdir()
         self.env["TMPDIR"] = str(self.root / "tmp")
         if self.host not in servers:
@@ -36,7 +38,7 @@ class ForkingWorld(World):
 
     def cli(self, *arguments, changes=(), env=None, kill_after=None):
         job = {"argv": list(map(str, arguments)), "changes": changes, "kill_after": kill_after}
-        job |= {"cwd": str(self.project), "env": self.env | (env or {})}
+        job |= {"cwd": str(self.project), "env": self.env | (env or {}), "cell": self._faulty_cell}
         print(json.dumps(job), file=self._server.stdin, flush=True)
         done = Done(**json.loads(self._server.stdout.readline()), envelope=None)
         assert not done.survivors
@@ -58,10 +60,17 @@ def servers():
         server.communicate()
 
 
+@pytest.fixture(scope="package")
+def faulty_cell(tmp_path_factory):
+    wrapped = ("begin_step", "raise_loopback", "open_listener", "syscall", "prctl", "execve")
+    wraps = [f"-Wl,--wrap={name}" for name in wrapped]
+    return built(tmp_path_factory, "faulty-cell", Path(__file__).with_name("faults.c"), *wraps)
+
+
 @pytest.fixture
-def host_without(tmp_path_factory, servers):
+def host_without(tmp_path_factory, servers, faulty_cell):
     """Makes a world. Its folder has a short name, to leave room for sockets' paths."""
-    return lambda *lacks: ForkingWorld(tmp_path_factory.mktemp("w"), lacks, servers)
+    return lambda *lacks: ForkingWorld(tmp_path_factory.mktemp("w"), lacks, servers, faulty_cell)
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """A server of launchers: it imports the product once, and forks a `sandbox` command for each job.
 
-A job is a line of JSON. Its `changes` are patched into that one launcher and into its spawner, so
-the product needs no hook. As a subreaper, the server sees whatever a launcher leaves behind.
+A job is a line of JSON. Its `changes` are patched into that one launcher and into a cell that
+has `faults.c`, so the product needs no hook. As a subreaper, it sees what a launcher leaves behind.
 """
 
 import errno
@@ -13,14 +13,13 @@ import tempfile
 import time
 import traceback
 from importlib import import_module
-from pathlib import Path
 
 import psutil
 import pydantic
 import pyseccomp
 
 from sandbox.cli import entry
-from sandbox.linux import handle, landlock, seccomp, syscalls
+from sandbox.linux import channel, landlock, seccomp, syscalls
 from sandbox.plan import environment
 
 PATIENCE_SECONDS = 30
@@ -32,14 +31,15 @@ def cap_abi(most):
 
 
 def drop_filter(index):
+    """0 is the one with the refusals, and 1 the allow-list."""
     compiled = seccomp.compiled
     allow_all = bytes.fromhex("060000000000ff7f")
 
     def without(*arguments):
-        made = compiled(*arguments)
-        programs = list(made.programs)
-        programs[int(index)] = allow_all
-        return made._replace(programs=programs)
+        rows = [list(row) for row in channel.records(compiled(*arguments).records)]
+        rows[1 - int(index)][3] = allow_all
+        parts = (channel.record(kind, text, a, b, detail) for kind, a, b, text, detail in rows)
+        return seccomp.Filter(b"".join(parts))
 
     seccomp.compiled = without
 
@@ -77,10 +77,9 @@ def become_launcher(job, outputs):
         if name in IN_LAUNCHER:
             IN_LAUNCHER[name](*arguments)
     if rest := [change for change in job["changes"] if change[0] not in IN_LAUNCHER]:
-        handle._START = (
-            f"import sys; sys.path += [sys.argv[1], {str(Path(__file__).parent)!r}]; "
-            f"import spawner_changes; spawner_changes.apply({rest!r}); {handle._START}"
-        )
+        spawn = os.posix_spawn
+        faults = {name: " ".join(map(str, arguments[::-1])) for name, *arguments in rest}
+        os.posix_spawn = lambda _, argv, __, **how: spawn(job["cell"], argv, faults, **how)
     sys.argv = ["sandbox", *job["argv"]]
     entry.main()
 

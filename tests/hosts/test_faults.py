@@ -7,11 +7,11 @@ import pytest
 from tests.world import REPO
 
 # A step that comes more than once in a launch is listed that often.
-COMMON = "working directory,Landlock,Landlock,capabilities,capabilities,no_new_privs,limits"
-COMMON += ",descriptors,descriptors,seccomp,signals,exec"
+COMMON = "keeper,init,capabilities,plan,working directory,Landlock,broker,signals,capabilities"
+COMMON += ",no_new_privs,Landlock,descriptors,seccomp,limits,exec"
 STEPS = {
-    "full": f"namespaces,id maps,init,init,host name,loopback,root,mounts,listeners,seal,{COMMON}",
-    "landlock": f"init,init,init,scratch,scratch,{COMMON}",
+    "full": f"namespaces,id maps,host name,loopback,root,mounts,listeners,seal,{COMMON}",
+    "landlock": f"init,scratch,{COMMON}",
 }
 FAULTS = [
     (tier, step, names.split(",")[: index + 1].count(step))
@@ -26,8 +26,8 @@ def announce(world, tier, *changes):
 
 
 def test_every_step_in_the_source_gets_a_fault():
-    source = "".join(path.read_text() for path in (REPO / "sandbox").rglob("*.py"))
-    calls = " ".join(re.findall(r"steps\.begin\((.*)\)", source))
+    source = "".join(path.read_text() for path in (REPO / "sandbox/cell").glob("*.c"))
+    calls = " ".join(re.findall(r"begin_step\((.*)\)", source))
     assert set(re.findall(r'"(.+?)"', calls)) == {step for _, step, _ in FAULTS}
 
 

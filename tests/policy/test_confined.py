@@ -20,6 +20,7 @@ from tests.policy.desk import (
     Desk,
     policy_of,
 )
+from tests.world import BREACH
 
 AS = ("--as", "dev.1")
 FILE_PROBE = """
@@ -178,13 +179,13 @@ def test_a_forbidden_route_trips_the_breaker_and_a_denied_one_does_not(desk, mod
 
 
 def test_a_breach_trips_the_breaker_and_a_denial_does_not(desk):
-    flags = ["--policy", desk.use(policy_of({READ: True, WRITE: True})), *AS]
+    flags = ["--policy", desk.use(policy_of(BREACH[0]["grant"])), *AS]
     denied = desk.world.run({"grant": {READ: True}}, "sh", "-c", "echo > a", flags=flags)
     assert (WRITE, "a") in denied.denials()
     assert desk.json("policy", "status")["breakers"] == {}
-    breach = desk.world.run({"grant": {WRITE: True}}, "sh", "-c", "echo > .mcp.json", flags=flags)
+    breach = desk.world.run(*BREACH, flags=flags)
     assert breach.record["breaches"]
-    assert ".mcp.json" in desk.json("policy", "status")["breakers"]["dev.1"]
+    assert "r/.git/config" in desk.json("policy", "status")["breakers"]["dev.1"]
 
 
 def test_observing_passes_neither_the_role_nor_a_guarded_path(desk):

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.world import World
+from tests.world import BREACH, World
 
 READ, WRITE = "read.file.project", "write.file.project"
 SLICE = {"grant": {READ: ["work"], WRITE: ["out"]}, "outputs": ["out/slice"]}
@@ -60,13 +60,13 @@ def test_outputs_are_verified_inside_a_run(world):
 
 
 def test_a_breach_and_a_refusal_reach_every_reader(world, sandbox):
-    world.run({"grant": {WRITE: True}}, "sh", "-c", "echo {} > .mcp.json")
+    world.run(*BREACH)
     world.run({"grant": ["grant.credential.self"]}, "true")
     lines = sandbox("runs", "--json").stdout
     breached, refused = (json.loads(line)["body"]["id"] for line in lines.splitlines())
-    assert "BREACH     .mcp.json" in sandbox("show", breached).stdout
+    assert "BREACH     r/.git/config" in sandbox("show", breached).stdout
     assert "can never be granted" in sandbox("show", refused).stdout
     assert sandbox("verify").exit_code == 0
-    assert ".mcp.json" in sandbox("report", "-o", "-").stdout
+    assert "r/.git/config" in sandbox("report", "-o", "-").stdout
     log = world.write(world.outside / "log.jsonl", lines)
     assert sandbox("diff", log, log).exit_code == 1

@@ -18,8 +18,10 @@ OFFLINE = ("--no-index", "--no-deps", "--no-build-isolation")
 def clone(world):
     source = world.root / "source"
     for name in SHIPPED:
-        shutil.copytree(REPO / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copytree(
+            REPO / name, source / name, ignore=shutil.ignore_patterns("__pycache__", "sandbox-cell")
+        )
+    for name in ("pyproject.toml", "hatch_build.py", "README.md", "LICENSE"):
         shutil.copy(REPO / name, source)
     for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "first"]):
         world.git(*words, cwd=source)

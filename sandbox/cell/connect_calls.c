@@ -1,0 +1,163 @@
+/* connect. Without a network namespace the broker makes every connection, and only to the
+ * launcher's listeners and the run's own servers. */
+#include <poll.h>
+#include <stddef.h>
+
+#include "sockets.h"
+
+enum { PATH_AT = offsetof(struct sockaddr_un, sun_path), PATIENCE_MILLISECONDS = 1000 };
+
+/* The launcher's listener at that host and port, or with a port of 0 at that path. */
+const struct record *listener_at(const char *host, int port) {
+    host = !is_any(host) ? host : strchr(host, ':') ? "::1" : "127.0.0.1";
+    EACH_RECORD (one, &plan.message, "listener")
+        if (one->number == port && strcmp(one->text, host) == 0)
+            return one;
+    return NULL;
+}
+
+static long connect_now(struct job *job) {
+    struct sockaddr_un by_file = {.sun_family = AF_UNIX};
+    if (job->file < 0)
+        return or_errno(connect(job->link, (struct sockaddr *)job->address, job->address_size));
+    format(by_file.sun_path, sizeof by_file.sun_path, "%s", link_to(job->file).path);
+    return or_errno(connect(job->link, (struct sockaddr *)&by_file, sizeof by_file));
+}
+
+/* To `address`, or to the socket that `file` is a descriptor of. */
+static long connect_for_child(const struct call *call, const struct link *link,
+                              const struct address *address, int file) {
+    struct job job = {connect_now, *call, file, link->socket, address->size, {0}};
+    memcpy(job.address, address->bytes, sizeof job.address);
+    let_go(link);
+    return fcntl(link->socket, F_GETFL) & O_NONBLOCK ? connect_now(&job) : do_later(&job);
+}
+
+/* Where no other layer fences Unix sockets, the call could still be turned to one. */
+static long let_through(const struct call *call, const struct link *link,
+                        const struct address *address, int file) {
+    return kernel_judges_sockets() ? CONTINUE : connect_for_child(call, link, address, file);
+}
+
+/* The launcher has no port on the host: a socket listens at `place` for this one connection. */
+static long connect_launcher(const struct link *link, const struct record *target,
+                             struct address *place) {
+    struct address own, peer;
+    CLOSED int listener = socket(link->family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (listener < 0 || bind(listener, &place->any, place->size) < 0 || listen(listener, 8) < 0 ||
+        name_of_socket(link->socket, &own) < 0)
+        return -errno;
+    /* A socket that is bound to no name at all gets one that is free. */
+    if (link->family == AF_UNIX && own.size <= PATH_AT &&
+        bind(link->socket, &place->any, PATH_AT) < 0)
+        return -errno;
+    let_go(link);
+    if (name_of_socket(listener, place) < 0 ||
+        (connect(link->socket, &place->any, place->size) < 0 && errno != EINPROGRESS) ||
+        name_of_socket(link->socket, &own) < 0)
+        return -errno;
+    for (struct pollfd waiting = {listener, POLLIN, 0};
+         poll(&waiting, 1, PATIENCE_MILLISECONDS) > 0;) {
+        peer.size = sizeof peer.bytes;
+        CLOSED int accepted = accept4(listener, &peer.any, &peer.size, SOCK_CLOEXEC);
+        if (accepted >= 0 && peer.size == own.size &&
+            memcmp(peer.bytes, own.bytes, own.size) == 0) {
+            emit_now((struct record){"adopt", target->number, .text = target->text}, accepted,
+                     false);
+            return 0;
+        }
+    }
+    return -ECONNREFUSED;
+}
+
+static void note_endpoint(const struct link *link, const char *host, int port) {
+    bool is_stream = link->type == SOCK_STREAM;
+    bool is_inside = !is_stream || recalls(TCP_PORT, &port, sizeof port) || listener_at(host, port);
+    if (!is_loopback(host) || !is_inside)
+        emit((struct record){"endpoint", port, is_stream, .text = host});
+}
+
+static long connect_on_host(const struct call *call, const struct link *link,
+                            struct address *address) {
+    struct host given = host_of(address);
+    const char *host = given.text;
+    int port = port_of(address);
+    if (link->family != address->any.sa_family)
+        return -EAFNOSUPPORT;
+    const struct record *target = listener_at(host, port);
+    if (target) {
+        address->four.sin_port = 0;
+        set_host(address, target->text);
+        return connect_launcher(link, target, address);
+    }
+    note_endpoint(link, host, port);
+    if (!is_loopback(host))
+        return -ENETUNREACH;
+    if (!recalls(TCP_PORT, &port, sizeof port))
+        return -ECONNREFUSED;
+    host = !is_any(host) ? host : strchr(host, ':') ? "::1" : "127.0.0.1";
+    if (strcmp(host, "::1") == 0 && listeners_at(port, NULL).takes_both_families)
+        host = "127.0.0.1";
+    struct listeners reached = listeners_at(port, host);
+    if (!reached.ours || reached.others)
+        return -ECONNREFUSED;
+    set_host(address, host);
+    return connect_for_child(call, link, address, -1);
+}
+
+static long connect_abstract(const struct call *call, const struct link *link,
+                             const struct address *address) {
+    const char *name = address->bytes + PATH_AT;
+    uint32_t size = address->size - PATH_AT;
+    if (!plan.private || recalls(ABSTRACT_NAME, name, size))
+        return let_through(call, link, address, -1);
+    emit((struct record){"abstract", .text = name, .text_size = size});
+    return -ECONNREFUSED;
+}
+
+static long connect_path(const struct call *call, const struct link *link,
+                         struct address *address) {
+    PLACE(place);
+    long error = spell(call, AT_FDCWD, address->bytes + PATH_AT, &place);
+    if (error || (error = resolve(call, FOLLOW, &place)))
+        return error;
+    const struct record *target = listener_at(place.path, 0);
+    if (target && plan.private) {
+        *address = (struct address){.any.sa_family = AF_UNIX, .size = PATH_AT};
+        return link->family == AF_UNIX ? connect_launcher(link, target, address) : -EAFNOSUPPORT;
+    }
+    struct standing region = standing_of(place.path);
+    if (place.status.st_mode && (file_of(&place) < 0 || fstat(place.file, &place.status) < 0))
+        return -errno;
+    uint64_t identity[] = {place.status.st_dev, place.status.st_ino};
+    bool is_socket = S_ISSOCK(place.status.st_mode);
+    bool is_inside = is_socket && (target || region.marks & OWN_PLACE ||
+                                   recalls(SOCKET_FILE, identity, sizeof identity));
+    if (!is_inside && !(is_socket && kernel_judges_sockets() && link->type == SOCK_DGRAM))
+        emit((struct record){"socket", place.status.st_mode, .text = place.path});
+    if (!is_socket) {
+        bool is_in_view = region.rights & VISIBLE || region.marks & (SHOWN | PASSED);
+        return place.status.st_mode && is_in_view ? -ECONNREFUSED : -ENOENT;
+    }
+    if (place.is_redirected)
+        return is_inside ? connect_for_child(call, link, address, place.file) : -EACCES;
+    return is_inside || kernel_judges_sockets() ? let_through(call, link, address, place.file)
+                                                : -EACCES;
+}
+
+long on_connect(const struct call *call) {
+    struct address address;
+    LINK(link);
+    long error = read_address(call, &address);
+    if (error || (error = borrow(call, &link)))
+        return plan.abi >= FENCES_UNIX_SOCKETS ? CONTINUE : error;
+    int family = address.any.sa_family;
+    if (family == AF_UNIX)
+        return address.bytes[PATH_AT] ? connect_path(call, &link, &address)
+                                      : connect_abstract(call, &link, &address);
+    if (is_ip(family) && plan.private)
+        return connect_on_host(call, &link, &address);
+    if (is_ip(family))
+        note_endpoint(&link, host_of(&address).text, port_of(&address));
+    return let_through(call, &link, &address, -1);
+}

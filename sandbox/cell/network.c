@@ -1,0 +1,43 @@
+/* A run's private network: its loopback, and the launcher's listeners in it. */
+#include <arpa/inet.h>
+#include <net/if.h>
+#include <sys/ioctl.h>
+#include <sys/un.h>
+
+#include "setup.h"
+
+void raise_loopback(void) {
+    CLOSED int link = must(socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0), NULL);
+    struct ifreq request = {.ifr_name = "lo", .ifr_flags = IFF_UP | IFF_RUNNING};
+    must(ioctl(link, SIOCSIFFLAGS, &request), NULL);
+}
+
+static int bound(int type, const void *address, socklen_t size) {
+    CLOSED int link = socket(((const struct sockaddr *)address)->sa_family, type | SOCK_CLOEXEC, 0);
+    if (link < 0 || bind(link, address, size) < 0 ||
+        (type == SOCK_STREAM && listen(link, 4096) < 0))
+        return -1;
+    return take(&link);
+}
+
+/* A path is a Unix socket, and the name server takes datagrams. -1 if this host has no IPv6. */
+int open_listener(const char *address, int port) {
+    if (address[0] == '/') {
+        struct sockaddr_un staged = {.sun_family = AF_UNIX};
+        format(staged.sun_path, sizeof staged.sun_path, "%s", staged_path());
+        int listener = must(bound(SOCK_STREAM, &staged, sizeof staged), address);
+        place_staged(staged.sun_path, address);
+        return listener;
+    }
+    struct sockaddr_in four = {.sin_family = AF_INET, .sin_port = htons((uint16_t)port)};
+    struct sockaddr_in6 six = {.sin6_family = AF_INET6, .sin6_port = four.sin_port};
+    if (inet_pton(AF_INET, address, &four.sin_addr) == 1) {
+        bool is_name_server = port == 53 && strcmp(address, "127.0.0.53") == 0;
+        return must(bound(is_name_server ? SOCK_DGRAM : SOCK_STREAM, &four, sizeof four), address);
+    }
+    if (inet_pton(AF_INET6, address, &six.sin6_addr) != 1)
+        fail(EINVAL, address);
+    int listener = bound(SOCK_STREAM, &six, sizeof six);
+    bool lacks_ipv6 = listener < 0 && (errno == EAFNOSUPPORT || errno == EADDRNOTAVAIL);
+    return lacks_ipv6 ? -1 : must(listener, address);
+}

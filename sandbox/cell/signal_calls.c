@@ -1,0 +1,70 @@
+/* Without a PID namespace: keeps signals and scheduling to the run's own processes. All that is
+ * checked lies in registers, which cannot change while the caller waits. */
+#include "broker.h"
+#include "kernel.h"
+#include "setup.h"
+
+/* The pidfd keeps the id from passing to another process after the check. */
+static long signal_process(pid_t target, long number) {
+    pid_t process = process_of(target);
+    CLOSED int handle = process < 0 ? -1 : sys_pidfd_open(process);
+    if (handle < 0)
+        return -ESRCH;
+    if (!is_in_run(process))
+        return -EPERM;
+    return or_errno(syscall(NR_PIDFD_SEND_SIGNAL, handle, number, NULL, 0));
+}
+
+/* A caller's own id cannot pass to another process while it waits. */
+static bool is_own_id(const struct call *call, long id) {
+    return id == call->thread || id == process_of(call->thread);
+}
+
+long on_kill(const struct call *call) {
+    static pid_t everyone[MAX_PROCESSES];
+    if (call->process > 0)
+        return is_own_id(call, call->process) ? CONTINUE
+                                              : signal_process((pid_t)call->process, call->signal);
+    long group = call->process ? -call->process : getpgid(call->thread), result = -ESRCH;
+    pid_t caller = process_of(call->thread);
+    for (size_t at = 0, count = list_run(everyone, COUNT(everyone)); at < count; at++)
+        if (call->process == -1 ? everyone[at] != caller : getpgid(everyone[at]) == group)
+            result = signal_process(everyone[at], call->signal) && result ? result : 0;
+    return result;
+}
+
+/* A signal to one thread. `process` is 0 for tkill, which names none. */
+long on_tkill(const struct call *call) {
+    if (call->task <= 0 || call->process < 0)
+        return -EINVAL;
+    if (is_own_id(call, call->process ? call->process : call->task))
+        return CONTINUE;
+    pid_t process = process_of((pid_t)call->task);
+    if (process < 0 || (call->process && call->process != process))
+        return -ESRCH;
+    return is_in_run(process) ? or_errno(syscall(SYS_tgkill, process, call->task, call->signal))
+                              : -EPERM;
+}
+
+long on_pidfd_kill(const struct call *call) {
+    char name[32];
+    format(name, sizeof name, "fdinfo/%ld", call->descriptor);
+    long target = proc_field(call->thread, name, "Pid", 10);
+    if (target <= 0)
+        return proc_field(call->thread, name, "flags", 8) < 0 ? -EBADF : -ESRCH;
+    return signal_process((pid_t)target, call->signal);
+}
+
+long on_schedule(const struct call *call) {
+    return !call->process || is_in_run((pid_t)call->process) ? CONTINUE : -EPERM;
+}
+
+long on_priority(const struct call *call) {
+    const long one_process = 0;
+    return call->who == one_process ? on_schedule(call) : -EPERM;
+}
+
+long on_ioprio(const struct call *call) {
+    const long one_process = 1;
+    return call->who == one_process ? on_schedule(call) : -EPERM;
+}

@@ -1,0 +1,168 @@
+/* Gets hold of a child's socket, so that the broker can act on it.
+ *
+ * Default Docker refuses pidfd_getfd. There the broker makes each socket and keeps a copy. A copy
+ * would keep a closed socket alive, so it goes as soon as the socket connects or listens.
+ */
+#include "sockets.h"
+
+#include <dirent.h>
+#include <search.h>
+
+#include "kernel.h"
+#include "setup.h"
+
+enum { MAX_KEPT = 4096, SWEEP_EVERY = 512, MAX_FACTS = 1 << 17, TYPE_BITS = 0xf };
+
+struct known {
+    enum fact fact;
+    uint32_t size;
+    char key[128];
+};
+
+static void *facts;
+static struct {
+    int socket;
+    ino_t inode;
+    bool is_open;
+} kept[MAX_KEPT];
+static size_t kept_count;
+
+static int compare(const void *one, const void *other) {
+    return memcmp(one, other, sizeof(struct known));
+}
+
+static struct known known_of(enum fact fact, const void *key, size_t size) {
+    struct known known = {fact, (uint32_t)size, {0}};
+    memcpy(known.key, key, size < sizeof known.key ? size : sizeof known.key);
+    return known;
+}
+
+bool recalls(enum fact fact, const void *key, size_t size) {
+    struct known known = known_of(fact, key, size);
+    return tfind(&known, &facts, compare) != NULL;
+}
+
+/* Past the limit a new listener is not known as the run's own, and so is not reached. */
+void remember(enum fact fact, const void *key, size_t size) {
+    static size_t count;
+    struct known *known =
+        count < MAX_FACTS && !recalls(fact, key, size) ? malloc(sizeof *known) : 0;
+    if (known) {
+        *known = known_of(fact, key, size);
+        tsearch(known, &facts, compare);
+        count++;
+    }
+}
+
+/* Landlock tells a socket of the run from one of the host by who made it. */
+bool kernel_judges_sockets(void) {
+    return plan.abi >= FENCES_UNIX_SOCKETS && !plan.makes_sockets;
+}
+
+static void mark_open_in(pid_t process) {
+    char path[32];
+    format(path, sizeof path, "/proc/%d/fd", process);
+    DIR *listing = opendir(path);
+    struct stat status;
+    for (struct dirent *entry; listing && (entry = readdir(listing));)
+        if (fstatat(dirfd(listing), entry->d_name, &status, 0) == 0 && S_ISSOCK(status.st_mode))
+            for (size_t at = 0; at < kept_count; at++)
+                kept[at].is_open |= kept[at].inode == status.st_ino;
+    if (listing)
+        closedir(listing);
+}
+
+static void drop(size_t at) {
+    close(kept[at].socket);
+    kept[at] = kept[--kept_count];
+}
+
+/* Frees the ports of sockets that were bound and then closed. */
+void drop_closed(void) {
+    static pid_t everyone[MAX_PROCESSES];
+    for (size_t at = 0; at < kept_count; at++)
+        kept[at].is_open = false;
+    for (size_t at = 0, count = kept_count ? list_run(everyone, COUNT(everyone)) : 0; at < count;
+         at++)
+        mark_open_in(everyone[at]);
+    for (size_t at = kept_count; at--;)
+        if (!kept[at].is_open)
+            drop(at);
+}
+
+void let_go(const struct link *link) {
+    for (size_t at = kept_count; at--;)
+        if (kept[at].inode == link->inode)
+            drop(at);
+}
+
+long on_socket(const struct call *call) {
+    int family = (int)call->family, type = call->type & TYPE_BITS;
+    if ((family != AF_UNIX && !is_ip(family)) || (type != SOCK_STREAM && type != SOCK_SEQPACKET))
+        return CONTINUE;
+    if (kept_count && kept_count % SWEEP_EVERY == 0)
+        drop_closed();
+    if (kept_count == MAX_KEPT)
+        return -EMFILE;
+    struct stat status;
+    int made = socket(family, (int)call->type | SOCK_CLOEXEC, (int)call->protocol);
+    if (made < 0 || fstat(made, &status) < 0)
+        return -errno;
+    kept[kept_count].socket = made;
+    kept[kept_count++].inode = status.st_ino;
+    return hand_over(call->id, made, call->type & SOCK_CLOEXEC ? O_CLOEXEC : 0);
+}
+
+/* 0 if the caller's descriptor is no socket, with errno set. */
+ino_t socket_inode(const struct call *call) {
+    char path[64];
+    struct stat status;
+    format(path, sizeof path, "/proc/%d/fd/%ld", call->thread, call->descriptor);
+    bool is_open = stat(path, &status) == 0;
+    errno = is_open ? ENOTSOCK : EBADF;
+    return is_open && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
+}
+
+static int copy_of_socket(const struct call *call) {
+    if (!plan.makes_sockets) {
+        CLOSED int process = sys_pidfd_open(process_of(call->thread));
+        errno = ESRCH;
+        bool is_there = process >= 0 && is_waiting(call->id);
+        return is_there ? (int)syscall(NR_PIDFD_GETFD, process, call->descriptor, 0) : -1;
+    }
+    ino_t inode = socket_inode(call);
+    for (size_t at = 0; inode && at < kept_count; at++)
+        if (kept[at].inode == inode)
+            return fcntl(kept[at].socket, F_DUPFD_CLOEXEC, 0);
+    /* It is in use already, or is no stream. */
+    errno = inode ? EISCONN : errno;
+    return -1;
+}
+
+long borrow(const struct call *call, struct link *link) {
+    struct stat status;
+    socklen_t size = sizeof(int);
+    link->socket = copy_of_socket(call);
+    if (link->socket < 0 || fstat(link->socket, &status) < 0 ||
+        getsockopt(link->socket, SOL_SOCKET, SO_DOMAIN, &link->family, &size) < 0 ||
+        getsockopt(link->socket, SOL_SOCKET, SO_TYPE, &link->type, &size) < 0)
+        return -errno;
+    link->inode = status.st_ino;
+    return 0;
+}
+
+void drop_link(const struct link *link) {
+    close_kept(&link->socket);
+}
+
+/* The bytes after it are zero, so a Unix socket's path always ends. */
+long read_address(const struct call *call, struct address *address) {
+    *address = (struct address){.size = (socklen_t)call->size};
+    if (address->size < sizeof(sa_family_t) || address->size >= sizeof address->bytes)
+        return -EINVAL;
+    long result = read_memory(call, call->buffer, address->bytes, address->size);
+    int family = address->any.sa_family;
+    if (result >= 0 && address->size < (family == AF_INET ? 8U : family == AF_INET6 ? 24U : 0U))
+        return -EINVAL;
+    return result < 0 ? result : 0;
+}

@@ -1,0 +1,29 @@
+/* Names the step of set-up that failed. */
+#include "wire.h"
+
+static const char *current = "start";
+
+void begin_step(const char *name) {
+    current = name;
+}
+
+static _Noreturn void report(int code, const char *why) {
+    tell((struct record){"failed", .number = code, .text = current, .detail = why}, NULL, 0);
+    _exit(125);
+}
+
+void fail(int code, const char *path) {
+    char why[PATH_MAX + 128];
+    format(why, sizeof why, "%.4096s%s%s", path ? path : "", path ? ": " : "", strerror(code));
+    report(code, why);
+}
+
+void fail_because(const char *why) {
+    report(0, why);
+}
+
+int must(long result, const char *path) {
+    if (result < 0)
+        fail(errno, path);
+    return (int)result;
+}

@@ -1,0 +1,90 @@
+"""The tables by which a cell's broker answers the child's calls."""
+
+from collections.abc import Iterable, Mapping
+
+from sandbox.base import paths
+from sandbox.grant.limits import Limits
+from sandbox.linux import setup
+from sandbox.linux.rights import DEVICE, READ, VISIBLE, WRITE
+from sandbox.plan.files import Files
+from sandbox.plan.layout import Layout
+from sandbox.plan.private import Private
+from sandbox.plan.resolve import Resolver
+from sandbox.plan.runtime import SYSTEM
+from sandbox.plan.view import nearest
+
+
+def tables(
+    files: Files,
+    layout: Layout,
+    resolver: Resolver,
+    own: Private,
+    limits: Limits,
+    features: tuple[str, ...],
+    *,
+    cwd: str,
+    traces: bool,
+) -> setup.Broker:
+    shares_host = own.folder != setup.PRIVATE
+    marked = {
+        setup.PINNED: layout.pinned,
+        setup.PREMADE: [path for path, is_file in files.creates.items() if not is_file],
+        setup.PASSED: on_the_way(files, resolver, cwd) if shares_host else (),
+        setup.ANCHOR: [resolver.zone] if shares_host and resolver.zone else (),
+    }
+    marks: dict[str, int] = {}
+    for mark, places in marked.items():
+        for path in places:
+            marks[path] = marks.get(path, 0) | mark
+    rules = {path: layout.regions[path] for path, lacking in layout.brokered.items() if lacking}
+    if shares_host:
+        rules |= {"/proc": READ, "/dev/pts": READ | WRITE | DEVICE, own.folder: VISIBLE}
+    return setup.Broker(
+        regions=_regions(layout, dict.fromkeys(_shown(files) if shares_host else (), setup.SHOWN)),
+        marks=marks,
+        names=files.table,
+        rules=rules,
+        redacted=files.redacted if shares_host else {},
+        blanks=layout.blank_programs,
+        shm=own.shm if shares_host else None,
+        settings={
+            "traces": traces,
+            "learns": "status" in features,
+            "counts execs": bool(limits.processes),
+            "makes sockets": "sockets" in features,
+            "other owners": bool(layout.foreign),
+            "file size": limits.file_size or 0,
+        },
+    )
+
+
+def on_the_way(files: Files, resolver: Resolver, cwd: str) -> set[str]:
+    """The folders that the child passes to reach what it may touch."""
+    found = {"/"}
+    shown = [path for path, rights in files.view.regions.items() if rights & VISIBLE]
+    for path in (*shown, cwd, resolver.project, *resolver.links):
+        while path not in found:
+            found.add(path)
+            path = paths.parent(path)
+    return found
+
+
+def _shown(files: Files) -> Iterable[str]:
+    """Where what may not be read is there all the same, as it would be with mounts."""
+    view = files.view
+    yield from (*SYSTEM, "/proc", "/dev")
+    for path in view.fences:
+        if any(view.rights(above) & VISIBLE for above in paths.ancestors(path)):
+            yield path
+
+
+def _regions(layout: Layout, shown: Mapping[str, int]) -> list[tuple[str, int, int, int]]:
+    found = []
+    for path in {**layout.regions, **layout.foreign, **shown}:
+        marks = nearest(shown, path) or 0
+        if layout.is_own(path):
+            marks |= setup.OWN_PLACE
+        elif layout.foreign and nearest(layout.foreign, path) is not None:
+            marks |= setup.FOREIGN
+        found.append((path, layout.rights(path), nearest(layout.brokered, path) or 0, marks))
+    return found

@@ -1,0 +1,176 @@
+"""Reads a cell's events, which `cell/events.c` sends, and has each one recorded."""
+
+import os
+from collections.abc import Callable
+from stat import S_IFREG, S_ISREG
+
+from sandbox.base import paths
+from sandbox.grant import primitives as p
+from sandbox.linux.channel import Record
+from sandbox.linux.rights import DELETE, READ, WRITE
+from sandbox.linux.setup import NAME_SERVER
+from sandbox.plan.model import Plan
+from sandbox.trace import locator
+from sandbox.trace.folding import PathSet
+from sandbox.trace.locator import Place
+from sandbox.trace.recorder import NODE, NODE_HINT, Change, Recorder
+from sandbox.trace.usage import Usage
+
+MAX_SETTLED = 20_000
+_HAS_FOLDER, _REOPENED, _REFUSED_BY_NAME = 1, 2, 4
+_FOLLOWING = frozenset(("read", "read new", "write", "alter", "unnamed", "start", "socket"))
+_CHANGES: dict[str, tuple[int, Change]] = {
+    "write": (WRITE, "in place"),
+    "create": (WRITE, "replace"),
+    "symlink": (WRITE, "replace"),
+    "delete": (DELETE, "replace"),
+    "premade": (WRITE, "folder"),
+}
+_LOOPBACK = ("127.0.0.1", "::1", "0.0.0.0", "::")
+_BY_PROXY = "a host is reached through the gateway, so the program has to use the proxy variables"
+_UNREADABLE = "the calls of a process could not be read"
+_HINTS = {
+    "no blank": (
+        p.EXECUTE,
+        "landlock",
+        "too many new programs beside a hidden path; build them in a folder that exists",
+    ),
+    "guarded inside": (
+        p.SELF_GRANT,
+        "supervisor",
+        "it holds a name that is guarded here or where it was to go; copy the rest instead",
+    ),
+}
+
+
+class Events:
+    def __init__(self, plan: Plan, usage: Usage) -> None:
+        self._plan, self._usage, self._recorder = plan, usage, Recorder(plan, usage)
+        self._node_denials = f"{plan.private.assets}/denied"
+        # Where a folder's files are entered once one of them was: None if the runtime gives them.
+        self._settled: dict[str, PathSet | None] = {}
+        self._mixed: set[str] | None = None
+        # Some events go with the one before.
+        self._spelled, self._last = "", Place("", 0)
+        self._others: dict[str, Callable[[str, int, int], object]] = {
+            "spelled": lambda text, *_: setattr(self, "_spelled", text),
+            "made": lambda text, *_: plan.files.made.add(text),
+            "met": lambda text, *_: plan.files.met.add(text),
+            "unreadable": lambda *_: setattr(usage, "gap", _UNREADABLE),
+            "endpoint": self._endpoint,
+            "abstract": self._abstract,
+            # A client that tried before its server was up was not denied anything.
+            "listening": lambda host, port, _: usage.denied.forget(p.ENDPOINT, _named(host, port)),
+        }
+
+    def take(self, events: list[Record]) -> None:
+        settled = self._settled
+        for kind, number, extra, text, detail in events:
+            # Plain reads are most of a trace, so a folder whose files are alike is judged once.
+            is_plain = kind == "read" and extra & 0xFF == _HAS_FOLDER and not detail
+            is_plain = is_plain and S_ISREG(number)
+            folder = text[: text.rfind("/")]
+            if is_plain and folder in settled:
+                if places := settled[folder]:
+                    places.add(text)
+                continue
+            try:
+                self._take(kind, number, extra, text, detail)
+                if is_plain:
+                    self._settle(folder, text)
+            except Exception as error:
+                # A fault of ours must not end the run, nor pass for a whole trace.
+                self._usage.gap = f"an event could not be recorded: {kind}: {error!r}"
+
+    def _take(self, kind: str, number: int, extra: int, text: str, detail: bytes) -> None:
+        if kind in self._others:
+            self._others[kind](text, number, extra)
+        elif kind in _HINTS:
+            primitive, layer, hint = _HINTS[kind]
+            self._usage.denied.add(primitive, self._plan.resolver.shown(text), layer, None, hint)
+        elif paths.within(text, self._node_denials):
+            self._denied_by_node(extra >> 32, text)
+        else:
+            links = tuple(os.fsdecode(detail).split("\0")[:-1])
+            flags = bool(extra & _REOPENED), bool(extra & _REFUSED_BY_NAME)
+            seen = Place(text, number, bool(extra & _HAS_FOLDER) or kind == "socket", links, *flags)
+            place = locator.completed(self._plan, seen, follow=kind in _FOLLOWING)
+            self._at(kind, extra >> 32, place)
+            self._last = place
+
+    def _at(self, kind: str, thread: int, place: Place) -> None:
+        plan, recorder, path = self._plan, self._recorder, place.path
+        if kind == "read":
+            recorder.read(thread, place)
+        elif kind in _CHANGES:
+            recorder.change(place, *_CHANGES[kind])
+        elif kind == "look":
+            recorder.look(place)
+        elif kind == "start":
+            recorder.start(self._spelled, place)
+        elif kind == "socket":
+            recorder.socket(place)
+        elif kind == "read new" and (place.mode or plan.layout.rights(path) & WRITE):
+            recorder.read(thread, place._replace(mode=place.mode or S_IFREG))
+        elif kind == "alter" and place.mode:
+            recorder.change(place, WRITE, "in place")
+        elif kind == "create too" and self._last.mode:
+            recorder.change(place, WRITE, "replace")
+        elif kind == "unnamed":
+            recorder.change(place._replace(path=f"{path}/(unnamed)", mode=0), WRITE, "replace")
+        elif kind == "mkdir" and not (place.mode and (plan.layout.is_own(path) or plan.sees(path))):
+            recorder.change(place, WRITE, "folder")
+        elif kind == "mkdir" and self._usage.notes:
+            self._usage.notes.looked_at.add(path)
+
+    def _settle(self, folder: str, path: str) -> None:
+        plan = self._plan
+        if self._mixed is None:
+            borders = (*plan.view.allowances, *plan.view.fences, *plan.layout.regions)
+            self._mixed = {one[: one.rfind("/")] for one in borders}
+        if plan.declared or folder in self._mixed or plan.layout.is_own(path):
+            return
+        if len(self._settled) > MAX_SETTLED:
+            self._settled.clear()
+        if plan.view.rights(path) & READ:
+            self._settled[folder] = self._usage.places_of(path, READ)
+
+    def _endpoint(self, host: str, port: int, is_stream: int) -> None:
+        denied, target = self._usage.denied, _named(host, port)
+        if is_stream and (host, port) != NAME_SERVER:
+            layer = "network" if self._plan.tier == "full" else "supervisor"
+            hint = None if host in _LOOPBACK or host.startswith("127.") else _BY_PROXY
+            denied.add(p.ENDPOINT, target, layer, {p.ENDPOINT: [target]} if port else None, hint)
+        elif port and not is_stream:
+            denied.add(p.ENDPOINT, target, "network", None, "only TCP passes the gateway")
+
+    def _abstract(self, name: str, *_: int) -> None:
+        hint = "the host's abstract sockets are never reached"
+        self._usage.denied.add(p.ENDPOINT, f"unix:@{name[1:]}", "landlock", None, hint)
+
+    def _denied_by_node(self, thread: int, spelled: str) -> None:
+        """Node's own layer says what it refused by opening a path that spells it."""
+        permission, _, encoded = spelled[len(self._node_denials) + 1 :].partition("/")
+        try:
+            resource = os.fsdecode(bytes.fromhex(encoded)).replace("\0", "")
+        except ValueError:
+            return
+        denied = self._usage.denied
+        if permission.startswith("FileSystem") and resource.startswith("/"):
+            place = locator.on_host(self._plan, Place(resource, 0), follow=True)
+            if permission == "FileSystemWrite":
+                is_folder = not place.mode and "." not in paths.name(place.path)
+                self._recorder.change(place, WRITE, "folder" if is_folder else "in place", NODE)
+            else:
+                self._recorder.read(thread, place, NODE)
+        elif permission == "ChildProcess":
+            name = resource.strip() or "a child process"
+            denied.add(p.EXECUTE, name, NODE, {p.EXECUTE: [name] if resource.strip() else True})
+        else:
+            what = f"{permission} {resource}".strip() or "a call"
+            denied.add(p.SELF, what, NODE, None, NODE_HINT)
+
+
+def _named(host: str, port: int) -> str:
+    host = "localhost" if host in _LOOPBACK else host
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,270 @@
+"""Enters each access in the record as a use or as a denial with its fix. It decides no access."""
+
+import os
+from functools import cached_property
+from stat import S_ISDIR, S_ISSOCK
+from typing import Any, Literal
+
+from sandbox.base import paths
+from sandbox.base.globs import any_of
+from sandbox.grant import primitives as p
+from sandbox.grant.instances import ALL
+from sandbox.linux.rights import EXECUTE, READ, VISIBLE, WRITE
+from sandbox.plan import disk, programs
+from sandbox.plan.files import plain_primitive
+from sandbox.plan.model import Plan
+from sandbox.plan.mounting import TMP, is_own
+from sandbox.plan.runtime import is_system
+from sandbox.plan.view import DENY, View
+from sandbox.policy.switch import PROJECT_HOLD
+from sandbox.trace.locator import Place, mode_at
+from sandbox.trace.usage import Usage
+
+# How a path is changed: where it is, as a new folder, or by taking or freeing its name.
+Change = Literal["in place", "folder", "replace"]
+NODE = "node_permission"
+NODE_HINT = 'Node\'s own layer refused this; set "node_permission": false'
+
+
+class Recorder:
+    def __init__(self, plan: Plan, usage: Usage) -> None:
+        self._plan, self._usage = plan, usage
+        self._layout, self._resolver = plan.layout, plan.resolver
+        habits = [
+            one for profile in plan.files.runtime.profiles.values() for one in profile.routine
+        ]
+        self._habits = tuple(habits)
+        self._hold = f"{plan.resolver.project}/{PROJECT_HOLD}"
+        self._listed_by: set[int] = set()
+        self._script_folder = None
+        if "python" in plan.files.runtime.profiles:
+            entry = plan.files.entry
+            self._script_folder = paths.parent(entry) if entry else plan.setup.cwd
+
+    def read(self, thread: int, place: Place, layer: str | None = None) -> None:
+        path, mode = place.path, place.mode
+        if path == self._script_folder and thread not in self._listed_by:
+            # Python lists this folder as it starts, whether or not anything is imported from it.
+            self._listed_by.add(thread)
+            if self._usage.notes:
+                self._usage.notes.habits.add(path)
+            if not self._plan.view.rights(path) & READ:
+                self._deny(path, READ, "in place", layer, routine=True)
+        elif (
+            S_ISDIR(mode) and not self._layout.rights(path) & READ and path in self._import_folders
+        ):
+            self._usage.doubtful.add(self._resolver.shown(path))
+            self._deny(path, READ, "in place", layer, routine=True)
+        elif mode and not self._layout.is_own(path):
+            self._access(place, READ, "in place", layer)
+        elif not mode and (twin := self._twin(path)) and self._exists_outside(twin):
+            if not self._plan.view.rights(twin) & READ:
+                self._deny(twin, READ, "in place", layer, by_home=not twin.startswith(path))
+        elif not mode and layer == NODE:
+            self._deny(path, READ, "in place", layer, routine=True)
+        elif not mode and self._usage.notes:
+            self._usage.notes.missed.add(path)
+
+    def change(self, place: Place, right: int, how: Change, layer: str | None = None) -> None:
+        path, mode = place.path, place.mode
+        folder = paths.parent(path)
+        if self._layout.is_own(path):
+            is_lost = not (mode or place.has_folder) and paths.below(folder, TMP)
+            if is_lost and self._plan.tier == "full" and self._exists_outside(folder):
+                self._deny(path, right, how, layer)
+            return
+        if not (mode or (right == WRITE and (layer or place.has_folder))):
+            return
+        if place.is_guarded:
+            self._access(place, right, how, layer)
+            return
+        if path == self._hold and self._plan.view.rights(path) & right:
+            self._usage.changed_hold = True
+        if notes := self._usage.notes:
+            if how == "replace":
+                notes.replaced.add(path)
+            elif not mode:
+                notes.made.add(path)
+        needs_folder = how == "replace" or not mode
+        if needs_folder and self._plan.view.rights(path) & ~self._plan.view.rights(folder) & right:
+            self._deny(path, right, "replace", layer)
+        else:
+            self._access(place, right, how, layer)
+
+    def start(self, spelled: str, place: Place) -> None:
+        path, mode = place.path, place.mode
+        if mode and place.is_guarded:
+            self._access(place, READ, "in place", None)
+            return
+        if not mode or S_ISDIR(mode) or (not mode & 0o111 and self._layout.rights(path) & EXECUTE):
+            return
+        name, runnable = self._program_name(spelled, path), READ | EXECUTE
+        if self._layout.is_own(path):
+            if not self._layout.rights(path) & EXECUTE:
+                self._usage.denied.add(p.EXECUTE, path, self._layer(path), {p.EXECUTE: True})
+            elif not path.startswith(self._plan.private.bin):
+                self._usage.programs[ALL] = path
+            return
+        for view, layer in self._views(path):
+            if view.rights(path) & runnable == runnable:
+                continue
+            if view.rights(path) & EXECUTE or view.fence(path, READ):
+                self._deny(path, READ, "in place", layer)
+            elif mode & 0o111 or S_ISDIR(mode):
+                is_habit = self._is_habit(path)
+                ledger = self._usage.routine if is_habit else self._usage.denied
+                ledger.add(p.EXECUTE, name, layer, {p.EXECUTE: [name]})
+            if view is self._plan.view:
+                return
+        self._usage.start(path, name)
+        self._note_links(spelled, place)
+        for interpreter in programs.shebang(path)[:1]:
+            real = (
+                disk.follow(interpreter, {}, self._resolver.sees) if interpreter[0] == "/" else path
+            )
+            if not programs.shebang(real) or not self._plan.view.rights(real):
+                self.start(interpreter, Place(real, mode_at(self._plan, real)))
+
+    def look(self, place: Place) -> None:
+        """A look at a file's metadata. A learned packet has to keep that file in view."""
+        if (notes := self._usage.notes) and self._plan.view.rights(place.path) & READ:
+            (notes.looked_at if place.mode else notes.missed).add(place.path)
+            self._note_links("", place)
+
+    def socket(self, place: Place) -> None:
+        from sandbox.plan import sockets
+
+        path, mode = place.path, place.mode
+        if self._layout.is_own(path):
+            path = self._twin(path) or path
+            mode = disk.mode_of(path) if not mode and self._resolver.sees(path) else 0
+        if not S_ISSOCK(mode) and not (S_ISDIR(mode) and not self._resolver.sees(path)):
+            return
+        shown, primitive = self._resolver.shown(path), sockets.confers(path, os.environ)
+        target = f"unix:{shown}" if primitive == p.ENDPOINT else shown
+        fix = None if primitive == p.SELF_GRANT else {primitive: [target]}
+        ledger = self._usage.routine if self._is_habit(path) else self._usage.denied
+        ledger.add(
+            primitive, target, self._layer(path), fix, None if fix else "it is never granted"
+        )
+
+    @cached_property
+    def _import_folders(self) -> set[str]:
+        """The sources of a venv's editable installs, which Python lists as it starts."""
+        runtime = self._plan.files.runtime
+        libraries = [
+            one.path
+            for one in runtime.allowances
+            if one.path.endswith("/lib") and not is_system(one.path)
+        ]
+        files = [
+            file for lib in libraries for file in disk.matches(lib, "python*/site-packages/*.pth")
+        ]
+        return {line for file in files for line in os.fsdecode(disk.head(file, 2**16)).splitlines()}
+
+    def _views(self, path: str) -> list[tuple[View, str]]:
+        views = [(self._plan.view, self._layer(path))]
+        return views + ([(self._plan.declared, "observe")] if self._plan.declared else [])
+
+    def _access(self, place: Place, right: int, how: Change, layer: str | None) -> None:
+        path = place.path
+        is_in_view = self._plan.view.rights(path) & right
+        if place.is_reopened and not is_in_view:
+            return
+        if place.is_guarded and is_in_view:
+            self._deny(path, right, how, "supervisor")
+        elif layer == NODE and is_in_view:
+            primitive = plain_primitive(right, self._resolver.in_project(path))
+            self._usage.denied.add(primitive, self._resolver.shown(path), NODE, None, NODE_HINT)
+        elif not self._usage.use(path, right):
+            self._deny(path, right, how, layer)
+        elif self._plan.declared and not self._plan.declared.rights(path) & right:
+            self._deny(path, right, how, "observe")
+        elif place.links:
+            self._note_links("", place)
+
+    def _note_links(self, spelled: str, place: Place) -> None:
+        """A symlink outside every grant is not there for the child, wherever it leads."""
+        for link in place.links:
+            if self._layout.is_own(link) or link in self._resolver.links or is_own(link):
+                continue
+            if (notes := self._usage.notes) and len(notes.links) < 10_000:
+                notes.links[link] = place.path
+            if self._plan.tier == "full" and not spelled and not self._plan.mount_permits(link):
+                self._deny(link, READ, "in place", None)
+
+    def _deny(
+        self,
+        path: str,
+        right: int,
+        how: Change,
+        layer: str | None,
+        *,
+        routine: bool = False,
+        by_home: bool = False,
+    ) -> None:
+        resolver = self._resolver
+        fence = self._plan.files.guards.guard_at(path, right)
+        primitive = plain_primitive(right, resolver.in_project(path))
+        fix: dict[str, Any] | None = None
+        hint = None
+        if is_own(path) or (right != READ and paths.within(path, "/sys")):
+            hint = "no grant reaches the host's devices or processes"
+        elif fence and fence.primitive == DENY:
+            hint = "the packet's deny hides it"
+        elif fence and fence.primitive == p.SELF_GRANT:
+            primitive, hint = fence.primitive, "it is never granted"
+        elif fence and fence.rights == VISIBLE and right != READ:
+            hint = f"it belongs to {fence.primitive}, and is never written"
+        elif fence:
+            primitive, place = fence.primitive, path if right == READ else fence.path
+            is_new_file = place == path and right == WRITE and how != "folder"
+            is_new_file = is_new_file and not mode_at(self._plan, path)
+            named = {"file": resolver.shown(place)} if is_new_file else resolver.shown(place)
+            fix = {primitive: True if primitive == p.REPOSITORY else [named]}
+        elif right != READ and how == "replace":
+            fix = {primitive: [resolver.shown(paths.parent(path))]}
+        else:
+            is_new_file = right == WRITE and how == "in place" and not mode_at(self._plan, path)
+            shown = resolver.shown(path)
+            fix = {primitive: [{"file": shown} if is_new_file else shown]}
+        if right == READ or "__pycache__" in path:
+            is_secret = fence is not None and fence.primitive != p.SELF_GRANT
+            routine = routine or self._is_habit(path, by_home=by_home, exactly=is_secret)
+        ledger = self._usage.routine if routine else self._usage.denied
+        ledger.add(primitive, resolver.shown(path), layer or self._layer(path, right), fix, hint)
+
+    def _is_habit(self, path: str, *, by_home: bool = False, exactly: bool = False) -> bool:
+        """A `~` pattern is for look-ups under the child's HOME, not for the real one by name."""
+        if path.startswith("/proc/") and path[6:7].isdigit():
+            return False
+        name = self._resolver.shown(path) if by_home else path
+        return name in self._habits if exactly else bool(any_of(self._habits).match(name))
+
+    def _twin(self, path: str) -> str | None:
+        """The host's file that a look-up in the run's own HOME or /tmp was probably meant for."""
+        home = self._plan.private.home
+        if paths.below(path, home):
+            return paths.join(self._resolver.home, paths.relative(path, home))
+        is_scratch = self._plan.tier == "full" and paths.below(path, TMP)
+        return path if is_scratch and self._layout.is_own(path) else None
+
+    def _exists_outside(self, path: str) -> bool:
+        if self._resolver.sees(path):
+            return bool(disk.mode_of(path))
+        fence = self._plan.files.guards.guard_at(path, READ)
+        return fence is not None and fence.rights == VISIBLE
+
+    def _program_name(self, spelled: str, path: str) -> str:
+        found = programs.which(paths.name(spelled), self._plan.files.runtime.path)
+        if found and disk.follow(found, {}, self._resolver.sees) == path:
+            return paths.name(spelled)
+        folder = disk.follow(paths.parent(spelled), {}, self._resolver.sees)
+        shown = self._resolver.shown(paths.join(folder, paths.name(spelled)))
+        return shown if "/" in shown else f"./{shown}"
+
+    def _layer(self, path: str, right: int = EXECUTE) -> str:
+        if self._plan.tier != "full":
+            return "landlock"
+        permits = self._plan.mount_permits(path)
+        return "landlock" if permits & (READ if right == EXECUTE else right) else "mounts"
