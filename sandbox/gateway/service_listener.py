@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 
 import h11
 
@@ -88,6 +89,8 @@ class ServiceConnection:
         with ExitStack() as afterwards:
             if listener.service.kind == "http":
                 charge = await meter.reserve_request(primitive, abandoned)
+            elif reply_id := listener.permits.follow_ups.reply_id(method, target):
+                charge = meter.retrieve(primitive, reply_id)
             elif method == "POST" and (api := api_of(target.path)):
                 call = read_call(api, await self._whole_body(afterwards), listener.service)
                 meter.check(call)
@@ -95,7 +98,7 @@ class ServiceConnection:
                     charge = await meter.reserve(call, abandoned)
             elif method not in ("GET", "HEAD", "DELETE", "OPTIONS"):
                 meter.check_opaque(f"{method} {target.path[:200]}")
-                charge = await meter.reserve_call(abandoned)
+                charge = await meter.reserve_call(primitive, abandoned)
             if not charge and primitive != BUDGET:
                 charge = await meter.reserve_request(primitive, abandoned)
             if charge:
@@ -136,10 +139,19 @@ class ServiceConnection:
 
         mask, headers = Mask(self._spellings), self._inward(fields.forwarded(reply))
         filters: list[BodyFilter] = [mask]
-        if call and charge and charge.prices:
+        follow_ups = self._listener.permits.follow_ups
+        links = [value.decode("latin-1") for name, value in reply.headers if name == b"link"]
+        follow_ups.note_links(request.method.decode(), target, self._origin.url, ",".join(links))
+        if charge:
+            charge.status = reply.status_code
+        if charge and charge.has_usage:
             streamed = b"event-stream" in dict(reply.headers).get(b"content-type", b"").lower()
+            is_stored = call is not None and call.api in ("chat", "responses")
             charge.reader = UsageReader(
-                streamed=streamed, hide=call.lacks_stream_usage, has_output=call.api != "embeddings"
+                streamed=streamed,
+                hide=call is not None and call.lacks_stream_usage,
+                has_output=call is None or call.api != "embeddings",
+                on_id=partial(follow_ups.note_reply, target) if is_stored else None,
             )
             filters.insert(0, charge.reader)
             headers = _without(headers, FRAMING) if streamed else headers

@@ -100,6 +100,12 @@ class MonthlyAccount:
                 del self._months_of[reserved]
         self._add(month, spent.usd, -reserved.usd)
 
+    def revise(self, booked: Cost, spent: Cost) -> None:
+        with self._store.transaction():
+            # The month may have turned since, and a new one does not start in credit.
+            month = this_month(self._store, self._budget)
+            self._add(month.name, max(spent.usd - booked.usd, -month.spent), 0)
+
     def _add(self, month: str, spent: float, reserved: float) -> None:
         with self._store.transaction():
             spent_before, reserved_before = _totals(self._store, month)

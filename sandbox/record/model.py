@@ -85,10 +85,19 @@ class Destination(Part):
     received: int = 0
 
 
-class Spend(Part):
+class ModelSpend(Part):
     calls: int = 0
     tokens: int = 0
     usd: float = 0
+
+
+class Spend(Part):
+    """A call counts once in `calls`, and once for each of the `models` that worked on it."""
+
+    calls: int = 0
+    tokens: int = 0
+    usd: float = 0
+    models: dict[str, ModelSpend] | None = None
 
 
 class Trace(Part):

@@ -152,6 +152,9 @@ def _facts(record: Record, live: bool) -> Fields:
         spend = record.spend
         used = f"{count(spend.calls, 'call')}, {count(spend.tokens, 'token')}"
         yield "spend", f"{used}, ${spend.usd:.4f}"
+        for name, part in (spend.models or {}).items():
+            used = f"{count(part.calls, 'call')}, {count(part.tokens, 'token')}"
+            yield "model", f"{name}: {used}, ${part.usd:.4f}"
     for place in record.destinations:
         traffic = f"sent {place.sent:,} and received {place.received:,} bytes"
         yield "network", f"{place.target}: {traffic if place.allowed else 'denied'}"

@@ -170,7 +170,7 @@ def test_a_call_waits_for_reservations_to_come_back_instead_of_failing(llm):
         ({"models": ["small"]}, {"MODEL": "large"}, 400, "write the key"),
         ({"service": {"models": ["sm*"]}}, {"model": "large"}, 403, "the service's `models`"),
         ({"limits": {"usd": 1}}, {"model": "large"}, 403, "has no price"),
-        ({"limits": {"tokens": 500}}, {"max_tokens": -1}, 400, "above zero"),
+        ({"limits": {"tokens": 500}}, {"max_tokens": -1}, 400, "0 or more"),
         ({"limits": {"tokens": 500}}, {"previous_response_id": "r"}, 402, "limits.tokens is 500"),
         ({"altitude": "A1"}, {"tools": [{"type": "function"}]}, 403, "may carry no tools"),
         ({"altitude": "A1"}, {"functions": [{"name": "f"}]}, 403, "may carry no tools"),

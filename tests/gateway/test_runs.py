@@ -69,7 +69,8 @@ def test_the_real_sdks_work_and_stop_at_the_limit(world, serve, authority, start
         ("/v1/chat/completions", f"Bearer {SECRET}", None),
         ("/v1/messages", None, SECRET),
     }
-    assert ran.record["spend"] == {"calls": 14, "tokens": 14 * 15, "usd": 0}
+    spent = {"calls": 14, "tokens": 14 * 15, "usd": 0}
+    assert ran.record["spend"] == spent | {"models": {"small": spent}}
     # As many denials as refused calls: the SDKs retried none.
     assert sum(d["count"] for d in ran.record["denied"] if d["primitive"] == BUDGET) == 40
     kept = json.dumps(ran.record)

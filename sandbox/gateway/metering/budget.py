@@ -2,11 +2,17 @@
 
 import math
 import threading
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 from sandbox.errors import SandboxError
 from sandbox.grant.limits import Limits
-from sandbox.record.model import Spend
+from sandbox.record.model import ModelSpend, Spend
+
+MAX_MODELS = 100
+# Stands for all that came after the first MAX_MODELS.
+OTHER_MODELS = "(others)"
 
 
 class Exhausted(SandboxError):
@@ -27,6 +33,14 @@ class Cost(NamedTuple):
         )
 
 
+@dataclass(frozen=True)
+class Bill:
+    """One call's cost, and each model's part of it."""
+
+    total: Cost = field(default_factory=Cost)
+    models: Mapping[str, Cost] = field(default_factory=dict)
+
+
 class Account(Protocol):
     """A budget that outlives runs, such as a month's. It is called from many threads."""
 
@@ -43,6 +57,9 @@ class Account(Protocol):
     def settle(self, reserved: Cost, spent: Cost) -> None:
         """Replaces an earlier charge with what was spent. Without this call the charge stands."""
 
+    def revise(self, booked: Cost, spent: Cost) -> None:
+        """Corrects what `settle` was told."""
+
 
 class Budget:
     """One run's limits. What it spends is also spent by each of its ancestors."""
@@ -51,6 +68,7 @@ class Budget:
         self._limits = limits
         self._spent = Cost()
         self._reserved = Cost()
+        self._by_model: dict[str, Cost] = {}
         self._ancestors: tuple[Budget, ...]
         self._account: Account | None
         self._lock: threading.RLock
@@ -100,26 +118,42 @@ class Budget:
                 budget._reserved = budget._reserved.plus(cost)
         return length
 
-    def settle(self, reserved: Cost, spent: Cost) -> None:
+    def settle(self, reserved: Cost, bill: Bill) -> None:
         with self._lock:
             for budget in self._line():
                 budget._reserved = budget._reserved.plus(reserved, -1)
-                budget._spent = budget._spent.plus(spent)
+                budget._book(bill)
         if self._account is not None:
-            self._account.settle(reserved, spent)
+            self._account.settle(reserved, bill.total)
+
+    def revise(self, booked: Bill, bill: Bill) -> None:
+        """For a call whose usage is reported after it was settled."""
+        with self._lock:
+            for budget in self._line():
+                budget._book(bill)
+                budget._book(booked, -1)
+        if self._account is not None:
+            self._account.revise(booked.total, bill.total)
 
     def spend(self) -> Spend:
         """This run's and its descendants', with calls in flight counted at their reservation."""
         with self._lock:
-            total = self._spent.plus(self._reserved)
-        # A signed record holds only numbers that are exact in JavaScript.
-        return Spend(calls=total.calls, tokens=min(total.tokens, 2**53 - 1), usd=total.usd)
+            total, by_model = self._spent.plus(self._reserved), sorted(self._by_model.items())
+        models = {name: ModelSpend(**_recorded(cost)) for name, cost in by_model if cost.calls}
+        return Spend(**_recorded(total), models=models)
+
+    def _book(self, bill: Bill, times: int = 1) -> None:
+        self._spent = self._spent.plus(bill.total, times)
+        for name, cost in bill.models.items():
+            has_room = name in self._by_model or len(self._by_model) < MAX_MODELS
+            key = name if has_room else OTHER_MODELS
+            self._by_model[key] = self._by_model.get(key, Cost()).plus(cost, times)
 
     def _line(self) -> tuple["Budget", ...]:
         return (self, *self._ancestors)
 
     def _longest(self, request: Cost, per_token: Cost, least: int, most: int) -> int:
-        # A call in flight will still be a call when it settles, so nobody waits for it.
+        # Nearly every call in flight is still a call when it settles, so nobody waits for it.
         calls_in_flight = Cost(calls=self._reserved.calls)
         if problem := self._broken(request.plus(per_token, least).plus(calls_in_flight)):
             raise Exhausted(problem)
@@ -142,3 +176,8 @@ class Budget:
                     f"limits.{name} is {limit:.12g}, and this call could bring it to {total:.12g}"
                 )
         return None
+
+
+def _recorded(cost: Cost) -> dict[str, Any]:
+    # A signed record holds only numbers that are exact in JavaScript.
+    return cost._replace(tokens=min(cost.tokens, 2**53 - 1))._asdict()

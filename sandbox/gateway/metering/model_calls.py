@@ -1,10 +1,12 @@
 """Reads a request to a model: which models, whether it has tools, and the most that it can use."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
+from sandbox.gateway.metering import request_parts as parts
+from sandbox.gateway.metering.request_parts import UNNAMED, Part, kind_of
 from sandbox.gateway.problems import Problem
 from sandbox.gateway.services.model import Service
 
@@ -15,22 +17,40 @@ _ATTACHMENT_TOKENS = 5000
 
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _HOSTED_TOOLS = ("mcp_servers", "web_search_options", "plugins", "container")
-_TOOL_FIELDS = ("tools", "functions", *_HOSTED_TOOLS)
-_STORED_INPUT = ("previous_response_id", "conversation", "thread", *_HOSTED_TOOLS)
-_JUDGED = {"model", "models", "fallbacks", "n", "best_of", "stream", "stream_options", "prompt"}
-_JUDGED |= {*_LENGTH_FIELDS, *_TOOL_FIELDS, *_STORED_INPUT}
-_ATTACHMENTS = ("image", "image_url", "input_image", "input_audio")
-_DOCUMENTS = ("document", "file", "input_file", "item_reference")
+_STORED_INPUT = ("previous_response_id", "conversation")
+_FALLBACK_FIELDS = ("model", "max_tokens", "thinking", "output_config", "speed")
+_JUDGED = {"model", "models", "fallbacks", "moderation", "tools", "functions", "multi_agent"}
+_JUDGED |= {"n", "best_of", "stream", "stream_options", "prompt", "thread", "resumption"}
+_JUDGED |= {*_LENGTH_FIELDS, *_HOSTED_TOOLS, *_STORED_INPUT}
 # The end of the path, and the API that it is. The first match counts.
 _APIS = (
     ("/chat/completions", "chat"),
     ("/completions", "completions"),
     ("/responses", "responses"),
+    ("/responses/compact", "unbounded"),
+    ("/decisions", "unbounded"),
     ("/embeddings", "embeddings"),
     ("/messages", "messages"),
     ("/messages/count_tokens", "count"),
     ("/responses/input_tokens", "count"),
 )
+# The shortest bound on a reply. Elsewhere 0 asks for none; here it may be read as "no bound".
+_SHORTEST = {"chat": 1, "responses": 16}
+
+
+class Models(NamedTuple):
+    """Those that a call may be billed for.
+
+    `replying` is the model and its fallbacks. `drawing` is those `in_tools` that make images.
+    """
+
+    replying: list[str]
+    in_tools: list[str]
+    drawing: list[str]
+
+    @property
+    def billed(self) -> list[str]:
+        return self.replying + self.in_tools
 
 
 def api_of(path: str) -> str | None:
@@ -45,52 +65,60 @@ class ModelCall:
     size: int
     service: Service
 
-    @property
-    def models(self) -> list[str]:
-        """The model, and the fallbacks that the service may use in its place."""
-        named = [self.body.get("model")]
-        for key in ("models", "fallbacks"):
-            more = self.body.get(key) or []
-            for entry in more if isinstance(more, list) else [more]:
-                if isinstance(entry, dict) and list(entry) != ["model"]:
-                    raise Problem(400, f"an entry of `{key}` may only name a `model`")
-                named.append(entry["model"] if isinstance(entry, dict) else entry)
-        return [str(model) for model in named if model is not None] or [""]
+    @cached_property
+    def models(self) -> Models:
+        attempts = [self.body, *self._entries("models"), *self._entries("fallbacks")]
+        replying = [str(each["model"]) for each in attempts if each.get("model") is not None]
+        in_tools = [model for tool in self._tools for model in parts.models_in(tool)]
+        drawing = [parts.image_model(tool) for tool in self._tools if parts.draws(tool)]
+        roles = (replying or [UNNAMED], in_tools, drawing)
+        return Models(*(list(dict.fromkeys(names)) for names in roles))
 
     @property
+    def named_models(self) -> list[str]:
+        """The billed ones, and the one that moderates, which reports no tokens."""
+        moderator = _field(self.body, "moderation", "model")
+        return self.models.billed + ([str(moderator)] if moderator else [])
+
+    @cached_property
     def has_tools(self) -> bool:
-        is_online = any(model.endswith(":online") for model in self.models)
-        return is_online or any(self.body.get(key) not in (None, []) for key in _TOOL_FIELDS)
+        has_functions = bool(self.body.get("functions"))
+        return has_functions or self._hosts_tools or any(map(parts.adds_tools, self._parts))
 
     @property
     def writes_cache(self) -> bool:
-        return any("cache_control" in part for part in _objects(self.body))
+        return any(map(parts.writes_cache, self._parts))
 
     @property
     def input_tokens(self) -> int:
-        if self._reads_elsewhere():
+        if self._hosts_tools or self._reads_elsewhere():
             return max(self.size, self.service.context_tokens)
-        attachments = sum(part.get("type") in _ATTACHMENTS for part in _objects(self.body))
-        return self.size + attachments * _ATTACHMENT_TOKENS + self.has_tools * _TOOL_PROMPT_TOKENS
+        tokens = self.size + sum(map(parts.is_attachment, self._parts)) * _ATTACHMENT_TOKENS
+        tokens += self.has_tools * _TOOL_PROMPT_TOKENS
+        tokens += sum(map(parts.definition_tokens, self._tools))
+        managing = parts.parts_of(self.body.get("context_management"))
+        compacts = any(kind_of(part) in ("compact", "compaction") for part in managing)
+        # Each attempt reads it, and so does a compaction before them.
+        return tokens * (len(self._attempts) + compacts)
 
     @property
     def replies(self) -> int:
         prompts = self.body.get("prompt") if self.api == "completions" else None
         batch = len(prompts) if isinstance(prompts, list) and prompts else 1
-        return max(self._number("n") or 1, self._number("best_of") or 1) * batch
+        choices = max(_number(self.body, key, least=1) or 1 for key in ("n", "best_of"))
+        return choices * batch * len(self._attempts)
 
     @property
     def reply_range(self) -> tuple[int, int]:
         """The shortest reply that the API accepts as a bound, and the longest that is asked for."""
         if self.api in (None, "embeddings"):
             return 0, 0
-        stated = [number for key in _LENGTH_FIELDS if (number := self._number(key)) is not None]
-        most = max(stated, default=self.service.reply_tokens)
-        least = 16 if self.api == "responses" else 1
-        thinking = self.body.get("thinking")
-        if isinstance(thinking, dict) and type(thinking.get("budget_tokens")) is int:
-            least = max(least, thinking["budget_tokens"] + 1)
-        return min(least, most), most
+        if self.api == "unbounded":
+            return self.service.reply_tokens, self.service.reply_tokens
+        most = max(map(self._longest, self._attempts))
+        thinking = (_field(each, "thinking", "budget_tokens") for each in self._attempts)
+        least = max((tokens + 1 for tokens in thinking if type(tokens) is int), default=1)
+        return min(max(least, _SHORTEST.get(str(self.api), 1)), most), most
 
     @property
     def lacks_stream_usage(self) -> bool:
@@ -102,11 +130,16 @@ class ModelCall:
     def encoded(self, reply_tokens: int | None) -> bytes:
         """The body to send: written afresh, so that the service reads what was judged."""
         body = dict(self.body)
-        if reply_tokens:
-            field = self._length_field()
-            body |= {key: reply_tokens for key in _LENGTH_FIELDS if key in body or key == field}
+        if reply_tokens and self.api != "unbounded":
+            field, length = self._length_field(), min(reply_tokens, self._longest(self.body))
+            body |= {key: length for key in _LENGTH_FIELDS if key in body or key == field}
             if field == "max_completion_tokens":
                 body.pop("max_tokens", None)
+            if any("max_tokens" in fallback for fallback in self._attempts[1:]):
+                body["fallbacks"] = [
+                    fallback | {"max_tokens": min(reply_tokens, self._longest(fallback))}
+                    for fallback in self._attempts[1:]
+                ]
         if self.lacks_stream_usage:
             options = body.get("stream_options")
             kept = options if isinstance(options, dict) else {}
@@ -120,25 +153,59 @@ class ModelCall:
         is_openai = self.service.origin.host == "api.openai.com"
         return self.service.length_field or ("max_completion_tokens" if is_openai else "max_tokens")
 
-    def _number(self, key: str) -> int | None:
-        value = self.body.get(key)
-        if value is None:
-            return None
-        if type(value) not in (int, float) or not 0 < value <= 10**12 or value % 1:
-            raise Problem(400, f"`{key}` must be a whole number above zero")
-        return int(value)
+    @cached_property
+    def _parts(self) -> list[Part]:
+        return list(parts.parts_of(self.body))
+
+    @cached_property
+    def _tools(self) -> list[Part]:
+        return [tool for part in self._parts for tool in parts.tools_in(part)]
+
+    @cached_property
+    def _attempts(self) -> list[Part]:
+        """The request and each of its `fallbacks`: an attempt that declines may be billed too."""
+        return [self.body, *self._entries("fallbacks")]
+
+    def _entries(self, key: str) -> list[Part]:
+        given = self.body.get(key) or []
+        listed = given if isinstance(given, list) else [given]
+        entries = [entry if isinstance(entry, dict) else {"model": entry} for entry in listed]
+        allowed = _FALLBACK_FIELDS if key == "fallbacks" else ("model",)
+        if any(field not in allowed for entry in entries for field in entry):
+            raise Problem(400, f"an entry of `{key}` may only have {', '.join(allowed)}")
+        return entries
+
+    def _longest(self, attempt: Part) -> int:
+        for holder in (attempt, self.body):
+            lengths = (_number(holder, key, least=0) for key in _LENGTH_FIELDS)
+            if stated := [length for length in lengths if length is not None]:
+                return max(stated) or _SHORTEST.get(str(self.api), 0)
+        return self.service.reply_tokens
+
+    @cached_property
+    def _hosts_tools(self) -> bool:
+        body = self.body
+        return (
+            any(body.get(key) not in (None, []) for key in _HOSTED_TOOLS)
+            or any(model.endswith(":online") for model in self.models.replying)
+            or bool(_field(body, "multi_agent", "enabled"))
+            # A stored prompt brings its own tools.
+            or isinstance(body.get("prompt"), dict)
+            or any(map(parts.is_hosted, self._tools))
+        )
 
     def _reads_elsewhere(self) -> bool:
         """Whether the model will read more than the request holds."""
         body = self.body
-        if any(body.get(key) for key in _STORED_INPUT) or isinstance(body.get("prompt"), dict):
-            return True
-        tools = body.get("tools")
-        for tool in tools if isinstance(tools, list) else ():
-            if isinstance(tool, dict) and tool.get("type") not in (None, "function", "custom"):
-                return True
-        parts = _objects([body.get("messages"), body.get("input")])
-        return any(part.get("type") in _DOCUMENTS for part in parts)
+        items = body["input"] if isinstance(body.get("input"), list) else ()
+        return (
+            any(body.get(key) for key in _STORED_INPUT)
+            or (bool(body.get("thread")) and kind_of(body["thread"]) != "create")
+            or bool(_field(body, "resumption", "token"))
+            # A reference to a stored item may leave out its type.
+            or any(_field(item, "id") and not (kind_of(item) or "role" in item) for item in items)
+            or any(map(parts.outgrows_request, self._parts))
+        )
 
 
 def read_call(api: str | None, raw: bytes, service: Service) -> ModelCall:
@@ -160,13 +227,19 @@ def read_call(api: str | None, raw: bytes, service: Service) -> ModelCall:
     return ModelCall(api, body, len(raw), service)
 
 
-def _objects(value: Any) -> Iterator[dict[str, Any]]:
-    pending = [value]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, dict):
-            yield value
-        pending += _containers(value)
+def _field(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _number(holder: Part, key: str, *, least: int) -> int | None:
+    value = holder.get(key)
+    if value is None:
+        return None
+    if type(value) not in (int, float) or not least <= value <= 10**12 or value % 1:
+        raise Problem(400, f"`{key}` must be a whole number, {least} or more")
+    return int(value)
 
 
 def _containers(value: dict[str, Any] | list[Any]) -> list[Any]:

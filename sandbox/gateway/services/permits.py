@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from sandbox.gateway.ledger import Ledger
+from sandbox.gateway.services.follow_ups import FollowUps
 from sandbox.gateway.services.model import Service
 from sandbox.gateway.services.patterns import Target, parse_target, route
 from sandbox.grant.model import Grant
@@ -21,6 +22,7 @@ class Permits:
         """`grants` is the one that is enforced, and the one that the packet asked for."""
         self._name, self._service = name, service
         self._base = parse_target(service.base_path or "/").segments
+        self.follow_ups = FollowUps(self._base)
         self._held, self._asked = (
             [primitive for primitive in service.permits if name in grant.instances(primitive)]
             for grant in grants
@@ -35,12 +37,14 @@ class Permits:
         if relative is None:
             hint = f"the service's paths start with {self._service.base_path}"
             raise self._ledger.deny(self._held[0], shown, hint=hint)
+        requests = [(method, relative), *self.follow_ups.originals(method, target)]
         permitting = [
             primitive
             for primitive, routes in self._service.permits.items()
-            if any(route(text).permits(method, relative) for text in routes)
+            if any(route(text).permits(*request) for text in routes for request in requests)
         ]
-        if any(route(text).forbids(method, relative) for text in self._service.forbidden):
+        forbidden = self._service.forbidden
+        if any(route(text).forbids(*request) for text in forbidden for request in requests):
             primitive = (permitting or self._held)[0]
             problem = self._ledger.deny(primitive, shown, hint="the policy forbids this route")
             self._on_forbidden(f"a request on a forbidden route of {shown}")
