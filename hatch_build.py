@@ -1,17 +1,42 @@
 """Compiles the cell for a wheel or an editable install."""
 
+import os
+import platform
 import runpy
+import shutil
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
+# `scripts/build-wheels` sets it to x86_64 or aarch64, for a wheel that needs no C library.
+RELEASE_FOR = os.environ.get("SANDBOX_WHEEL_FOR")
+# Elsewhere records can be read, and nothing can be run.
+HAS_CELL = sys.platform == "linux" or bool(RELEASE_FOR)
+USES_ZIG = bool(RELEASE_FOR) or not (os.environ.get("CC") or shutil.which("cc"))
+
 
 class BuildCell(BuildHookInterface):
+    def dependencies(self) -> list[str]:
+        return ["ziglang>=0.13"] if HAS_CELL and USES_ZIG else []
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        # Elsewhere records can be read, and nothing can be run.
-        if sys.platform != "linux":
+        if not HAS_CELL:
             return
-        runpy.run_path(f"{self.root}/sandbox/cell/build.py", run_name="__main__")
-        build_data["artifacts"].append("/sandbox/cell/sandbox-cell")
-        build_data["pure_python"], build_data["infer_tag"] = False, True
+        cell = runpy.run_path(f"{self.root}/sandbox/cell/build.py")
+        machine = RELEASE_FOR or platform.machine()
+        zig = [sys.executable, "-m", "ziglang", "cc", f"--target={machine}-linux-musl", "-s"]
+        compiler = zig if USES_ZIG else None
+        if version == "editable":
+            cell["build"](compiler=compiler)
+            return
+        self._folder = tempfile.TemporaryDirectory()
+        program = Path(self._folder.name, cell["PROGRAM"].name)
+        # A warning that a later compiler adds must not stop a user's install.
+        cell["build"](program, [] if RELEASE_FOR else ["-Wno-error"], compiler=compiler)
+        build_data["force_include"][str(program)] = f"sandbox/cell/{program.name}"
+        systems = ("manylinux_2_17", "musllinux_1_1") if RELEASE_FOR else ("linux",)
+        build_data["tag"] = "py3-none-" + ".".join(f"{one}_{machine}" for one in systems)
+        build_data["pure_python"] = False

@@ -5,10 +5,11 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends libseccomp2 \
     && rm -rf /var/lib/apt/lists/*
 
-COPY pyproject.toml README.md LICENSE /tmp/source/
+COPY pyproject.toml hatch_build.py README.md LICENSE /tmp/source/
 COPY sandbox /tmp/source/sandbox
 COPY policies /tmp/source/policies
 COPY profiles /tmp/source/profiles
+# The image has no compiler, so pip fetches one for the build and leaves none behind.
 RUN pip install --no-cache-dir /tmp/source && rm -rf /tmp/source
 
 RUN useradd --create-home --uid 1000 worker && install -d -o worker /project \

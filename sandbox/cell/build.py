@@ -21,14 +21,17 @@ HARDENING = (
 
 
 def build(
-    program: Path = PROGRAM, more: Sequence[str | Path] = (), only: str | None = None
+    program: Path = PROGRAM,
+    more: Sequence[str | Path] = (),
+    only: str | None = None,
+    compiler: Sequence[str] | None = None,
 ) -> None:
     """A launcher that is running may start `program` at any moment, so it is replaced whole."""
-    compiler, flags = (shlex.split(os.environ.get(name, "")) for name in ("CC", "CFLAGS"))
+    named, flags = (shlex.split(os.environ.get(name, "")) for name in ("CC", "CFLAGS"))
     draft = program.with_name(f"{program.name}.{os.getpid()}")
     sources = sorted(FOLDER.glob(only or "*.c"))
     options = [*LANGUAGE, *WARNINGS, *HARDENING, *flags, *more]
-    subprocess.run([*(compiler or ["cc"]), *options, "-o", draft, *sources], check=True)
+    subprocess.run([*(compiler or named or ["cc"]), *options, "-o", draft, *sources], check=True)
     draft.replace(program)
 
 

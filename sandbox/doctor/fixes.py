@@ -70,12 +70,9 @@ def _apparmor(host: Host) -> Iterator[str]:
     if host.sysctl(setting) != "1":
         return
     if not host.container:
-        profile = f'profile sandbox "{host.interpreter}" flags=(unconfined) {{ userns, }}'
+        profile = f'profile sandbox "{host.cell}" flags=(unconfined) {{ userns, }}'
         quoted = profile.replace("'", "'\\''")
-        yield (
-            "AppArmor restricts user namespaces. This profile allows them to whatever that Python "
-            "runs; to narrow it, install sandbox in a venv made with --copies and ask again."
-        )
+        yield "AppArmor restricts user namespaces. This profile allows them to the cell alone:"
         yield f"  printf '%s\\n' 'abi <abi/4.0>,' '{quoted}' | sudo tee /etc/apparmor.d/sandbox"
         yield "  sudo apparmor_parser -r /etc/apparmor.d/sandbox"
     yield f"On a throwaway machine, AppArmor's restriction can be lifted for all{_where(host)}:"

@@ -1,12 +1,11 @@
 """The settings of a host that explain why it lacks something. They are read and never changed."""
 
 import os
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandbox.linux import syscalls
+from sandbox.linux import cell, syscalls
 
 
 @dataclass(frozen=True)
@@ -15,7 +14,7 @@ class Host:
 
     root: Path
     environ: Mapping[str, str]
-    interpreter: str
+    cell: str
     landlock_error: int
     borrowing_error: int
 
@@ -58,7 +57,7 @@ def this_host() -> Host:
     return Host(
         root=Path("/"),
         environ=os.environ,
-        interpreter=os.path.realpath(sys.executable),
+        cell=os.path.realpath(cell.PROGRAM),
         landlock_error=_error_of(lambda: syscalls.landlock_create_ruleset(None, 1)),
         borrowing_error=syscalls.borrowing_error(),
     )

@@ -18,7 +18,7 @@ def host(root, files, **facts):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
-    usual = {"environ": {}, "interpreter": "/opt/python", "landlock_error": 0, "borrowing_error": 0}
+    usual = {"environ": {}, "cell": "/opt/cell", "landlock_error": 0, "borrowing_error": 0}
     return Host(root, **usual | facts)
 
 
@@ -85,7 +85,7 @@ def test_each_host_gets_its_own_fix(tmp_path, advise, files, facts, says, omits)
     assert omits not in advice
 
 
-def test_the_apparmor_profile_names_the_interpreter_as_one_shell_word(tmp_path):
-    lines = fixes.for_namespaces(host(tmp_path, APPARMOR, interpreter="/opt/it's $here/python"))
-    profile = 'profile sandbox "/opt/it\'s $here/python" flags=(unconfined) { userns, }'
+def test_the_apparmor_profile_names_the_cell_as_one_shell_word(tmp_path):
+    lines = fixes.for_namespaces(host(tmp_path, APPARMOR, cell="/opt/it's $here/cell"))
+    profile = 'profile sandbox "/opt/it\'s $here/cell" flags=(unconfined) { userns, }'
     assert profile in shlex.split(lines[1])

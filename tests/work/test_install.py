@@ -1,14 +1,16 @@
 """The README's example, from an install outside the checkout."""
 
 import shutil
+import subprocess
 import sys
 import sysconfig
+from subprocess import DEVNULL, PIPE
 
 import pytest
 
 from tests.work.projects import use_node
 from tests.work.test_node import example
-from tests.world import PYTHON, REPO
+from tests.world import PYTHON, REPO, TOOLS
 
 SHIPPED = ("sandbox", "policies", "profiles")
 PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
@@ -28,7 +30,7 @@ def clone(world):
     return source
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git URL"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git URL", marks=pytest.mark.slow)])
 def test_the_example_runs_when_installed_from_a(world, origin):
     source, venv = clone(world), world.root / "venv"
     wanted = f"git+file://{source}"
@@ -50,3 +52,17 @@ def test_the_example_runs_when_installed_from_a(world, origin):
     ran = world.plain(*run)
     assert (ran.returncode, ran.stdout.count("wrote")) == (0, 2), ran.stderr
     assert ran.stderr.startswith("plan (A0): needs 3, held 3, exposure 0;")
+
+
+def test_it_runs_and_obeys_a_signal_under_conda_forges_python(either):
+    libraries = (TOOLS / "conda-libraries", REPO, sysconfig.get_path("purelib"))
+    launcher = either.on_host(TOOLS / "conda/bin/python", "-B", "-m", "sandbox", "run", "--exec=*")
+    env = either.env | {"PYTHONPATH": ":".join(map(str, libraries))}
+    command = ["--", "sh", "-c", "trap 'exit 7' TERM; echo up; sleep 100 & wait"]
+    with subprocess.Popen(
+        [*launcher, *command], cwd=either.project, env=env, stdin=DEVNULL, stdout=PIPE, stderr=PIPE
+    ) as run:
+        assert run.stdout.readline() == b"up\n", run.stderr.read()
+        run.terminate()
+        assert f"{either.tier} tier".encode() in run.communicate(timeout=60)[1]
+    assert run.returncode == 7
