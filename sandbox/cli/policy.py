@@ -239,7 +239,9 @@ def override(
 @command.command("import")
 @click.argument("file")
 @_output
-@click.option("--home", metavar="PATH", help="What {home} means in writes, such as agents/{name}.")
+@click.option(
+    "--home", metavar="PATH", help="What {home} means in writes, if not your home folder."
+)
 @_json
 def import_(file: str, output: str, home: str | None, as_json: bool) -> None:
     """Convert ABP's policies.json, and list what is not exact."""

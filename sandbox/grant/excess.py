@@ -23,6 +23,7 @@ from sandbox.grant.primitives import (
     READ_PROJECT,
     SELF,
     WORLD,
+    WRITE_PROJECT,
 )
 
 # Weakest first. `auto` is the strongest that works, unless the caller asks for `node`.
@@ -173,7 +174,16 @@ class _Held:
             self._paths[primitive] = _Paths(named, has_globs=self._ceiling.site is None)
         # A glob means what is there at launch, and a plain path that may be written is made.
         by_globs = PRIMITIVES[primitive].reads_only or _is_surely_glob(path)
-        return self._paths[primitive].covers(path, by_globs=by_globs)
+        return self._paths[primitive].covers(path, by_globs=by_globs) or (
+            primitive == WRITE_PROJECT
+            and any(coverage.glob_covers(one, path) for one in self._patterns)
+        )
+
+    @cached_property
+    def _patterns(self) -> list[str]:
+        """The globs that hold by name, and so for a path that is not there yet."""
+        named = self._ceiling.by_name & self._named.get(WRITE_PROJECT, frozenset())
+        return [*filter(is_glob, named)]
 
     def _is_any_program(self, path: str) -> bool:
         """`true` is any program on PATH or in a readable grant. Naming one makes it readable."""
@@ -195,6 +205,8 @@ def _terms(grant: Grant, ceiling: Grant) -> Iterator[Excess]:
     """A value in `env.set` is no reach: whoever runs can set a variable."""
     denied = _Paths(grant.deny, has_globs=True)
     yield from (Excess("deny", path) for path in ceiling.deny if not denied.covers(path))
+    frozen = _Paths((*grant.deny, *grant.read_only), has_globs=True)
+    yield from (Excess("read_only", path) for path in ceiling.read_only if not frozen.covers(path))
     patterns, plain = [*filter(is_glob, ceiling.env_pass)], frozenset(ceiling.env_pass)
     for name in grant.env_pass:
         if name not in plain and not covers_name(patterns, name):

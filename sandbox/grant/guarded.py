@@ -44,3 +44,16 @@ def is_of_kind(path: str, primitive: str) -> bool:
         if one.primitive == primitive
         for part in parts
     )
+
+
+def guard_of(path: str) -> str | None:
+    """The primitive whose guard stands at or above `path` on any host."""
+    start = path[0] if path[0] in "/~" else ""
+    for one in PATHS:
+        if one.pattern[0] == start and covers_path(one.pattern, path):
+            return one.primitive
+    for one in NAMES:
+        is_spared = is_among(path.rpartition("/")[2], one.excepts)
+        if covers_path(f"**/{one.pattern}", path) and not is_spared:
+            return one.primitive
+    return None

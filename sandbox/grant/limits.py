@@ -44,6 +44,7 @@ class Limits(Document):
     scratch: Size | None = None
     calls: Count | None = None
     tokens: Count | None = None
+    reply_tokens: Annotated[Count, Field(gt=0)] | None = None
     usd: Annotated[float, Field(ge=0, le=1e12, strict=True)] | None = None
 
     def stated(self) -> dict[str, float]:

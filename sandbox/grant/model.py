@@ -28,6 +28,9 @@ class Grant:
     as the packet wrote them until `plan.resolve` has run and set `site`; after it, project paths
     are relative, all others are absolute, and none holds a symlink or a glob. A ceiling may offer
     several kept homes, in `homes`.
+
+    Only a role gives `read_only` and `by_name`. The writes among `by_name` are not made before
+    the run, and those in the project stay globs.
     """
 
     unit: str
@@ -49,6 +52,9 @@ class Grant:
     expires_at: datetime | None = None
     models: tuple[str, ...] | None = None
     homes: tuple[str, ...] = ()
+    read_only: tuple[str, ...] = ()
+    by_name: frozenset[str] = frozenset()
+    spawn_inferred: bool = False
     site: Site | None = None
 
     def instances(self, primitive: str) -> tuple[str, ...]:
@@ -72,6 +78,7 @@ def grant_of(packet: Packet, default_unit: str) -> Grant:
         home=packet.home,
         outputs=tuple(packet.outputs),
         spawn=spawns_by_default if packet.spawn is None else packet.spawn,
+        spawn_inferred=packet.spawn is None,
         node_permission=packet.node_permission,
         isolation=packet.isolation,
         expires_at=packet.expires_at,

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from sandbox.errors import Refused
 from sandbox.grant.altitudes import ALTITUDES
-from sandbox.grant.coverage import is_path, path_covers
+from sandbox.grant.coverage import glob_covers, is_path, path_covers
 from sandbox.grant.excess import Excess, excess, strength
 from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant
-from sandbox.grant.primitives import ENDPOINT, EXECUTE, WORLD
+from sandbox.grant.primitives import ENDPOINT, EXECUTE, WORLD, WRITE_HOST, WRITE_PROJECT
 from sandbox.grant.settle import settle
 
 _REFUSALS = {
@@ -29,6 +29,7 @@ _REFUSALS = {
 def narrow(grant: Grant, ceiling: Grant, holder: str) -> Grant:
     """`grant`, settled, holding nothing that the settled `ceiling` does not."""
     _refuse_denied(grant, ceiling, holder)
+    _refuse_read_only(grant, ceiling, holder)
     filled = inherit(grant, ceiling)
     refuse_excess(filled, ceiling, holder)
     settled = settle(filled)
@@ -62,9 +63,17 @@ def inherit(grant: Grant, ceiling: Grant) -> Grant:
         limits=grant.limits.model_copy(update=ceiling.limits.stated() | grant.limits.stated()),
         models=ceiling.models if grant.models is None else grant.models,
         deny=tuple(dict.fromkeys((*ceiling.deny, *grant.deny))),
+        read_only=tuple(dict.fromkeys((*ceiling.read_only, *grant.read_only))),
+        by_name=grant.by_name | ceiling.by_name - written_by(grant),
+        spawn=grant.spawn and (ceiling.spawn or not grant.spawn_inferred),
         expires_at=grant.expires_at or ceiling.expires_at,
         isolation=max(grant.isolation, ceiling.isolation, key=strength),
     )
+
+
+def written_by(grant: Grant) -> set[str]:
+    """What a packet names itself is made before the run, as without a role."""
+    return {*grant.instances(WRITE_PROJECT), *grant.instances(WRITE_HOST)}
 
 
 def _filled(named: tuple[str, ...], offered: tuple[str, ...] | None) -> tuple[str, ...]:
@@ -100,6 +109,13 @@ def _about_instance(found: Excess, ceiling: Grant, holder: str) -> str:
     else:
         held = ", ".join(ceiling.instances(primitive)[:5])
     return f"{primitive}: {holder} does not hold {instance}; it holds {held}"
+
+
+def _refuse_read_only(grant: Grant, ceiling: Grant, holder: str) -> None:
+    for primitive in (WRITE_PROJECT, WRITE_HOST) if ceiling.read_only else ():
+        for instance in set(grant.instances(primitive)) - {ALL, *grant.by_name}:
+            if any(glob_covers(one, instance) for one in ceiling.read_only):
+                raise Refused(f"grant: {primitive}: {holder} only reads {instance}; remove it")
 
 
 def _refuse_denied(grant: Grant, ceiling: Grant, holder: str) -> None:

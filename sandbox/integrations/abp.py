@@ -1,24 +1,31 @@
 """Turns ABP's `policies.json` into a policy. In doubt it grants less, and says so."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from sandbox.base import documents
-from sandbox.base.globs import is_glob, matches_path, may_overlap
 from sandbox.errors import Refused
-from sandbox.grant import instances, spelling
-from sandbox.grant.primitives import ENDPOINT, EXECUTE, READ_PROJECT, WRITE_HOST, WRITE_PROJECT
+from sandbox.grant import instances
+from sandbox.grant import primitives as p
+from sandbox.grant.altitudes import ALTITUDES
+from sandbox.grant.model import amounts_to
 from sandbox.integrations import abp_file
-from sandbox.integrations.abp_file import Entry, Section
+from sandbox.integrations.abp_file import Entry, Policies, Section
+from sandbox.integrations.abp_paths import Notes, RolePaths, note, short_name, values_of
 from sandbox.policy import source
 from sandbox.policy.model import POLICY_SCHEMA
+from sandbox.policy.observing import KINDS
 
-_PLACEHOLDER = r"\{[^{}]*\}"
+_LEAD = "lead"
+_AUTHENTICATE = "authenticate-as.credential.tenant"
 _ALWAYS = (
-    "every role may read the project and start programs; reads outside the project, git commits "
-    "and deletes outside the project are not granted"
+    "every role may read the project and start programs; reads outside the project, git commits, "
+    "deletes outside the project and models are not granted"
 )
+# ABP's rules are known only by their ids.
+_RULES_OF = {"files": "writ|file|path|protect|shared", "network": "send|host|network|egress"}
 
 
 @dataclass(frozen=True)
@@ -33,150 +40,160 @@ def import_policies(path: str, home: str | None) -> Imported:
     """`home` is what `{home}` means in `writes`. It may hold `{name}` and `{person}`."""
     what = f"policies {path}"
     given = abp_file.read(documents.parse(documents.read(path, "policies"), what), what)
-    notes = dict.fromkeys([_ALWAYS, *given.ignored])
-    roles: dict[str, Any] = {}
-    agents = {}
-    for name, agent in given.agents.items():
-        if agent.role not in given.roles:
-            notes[f"agents.{name}: left out: its role {agent.role!r} is not defined"] = None
-            continue
-        # Placeholders and exceptions differ by agent, so each has a role of its own name.
-        maker = _RoleMaker(given.common, agent.role, _values(name, home), notes)
-        roles[name] = maker.make(given.roles[agent.role], agent)
-        agents[name] = {"role": name}
-    for name in sorted(given.roles.keys() - {agent.role for agent in given.agents.values()}):
-        maker = _RoleMaker(given.common, name, {}, notes)
-        roles.setdefault(name, maker.make(given.roles[name], Section()))
-    policy = {"schema": POLICY_SCHEMA, "roles": roles, "agents": agents}
-    if not roles:
+    importer = _Importer(given, home, dict.fromkeys([_ALWAYS, *given.ignored]))
+    policy = importer.policy()
+    if not policy["roles"]:
         raise Refused(f"{what}: it defines no role that could be imported; see its `roles`")
     source.from_document(policy, what)
-    return Imported(policy, list(notes))
-
-
-def _values(agent: str, home: str | None) -> dict[str, str]:
-    """`dev.1.site@Org.person` gives the person after the organisation."""
-    values = {"name": agent, "person": agent.partition("@")[2].partition(".")[2]}
-    # A name must stay one plain part of a path.
-    values = {
-        key: value
-        for key, value in values.items()
-        if value.strip(".") and not re.search(r"[/*?\[{}~]", value)
-    }
-    return values | ({"home": _fill(home, values)} if home else {})
-
-
-def _fill(text: str, values: dict[str, str]) -> str:
-    return re.sub(_PLACEHOLDER, lambda found: values.get(found[0][1:-1], found[0]), text)
+    return Imported(policy, list(importer.notes))
 
 
 @dataclass
-class _RoleMaker:
-    common: Section
-    role: str
-    values: dict[str, str]
-    notes: dict[str, None]
-    writes: dict[str, Entry] = field(default_factory=dict)
-    deny: list[str] = field(default_factory=list)
+class _Importer:
+    given: Policies
+    home: str | None
+    notes: Notes
+    # Who may call each service.
+    callers: dict[str, list[str]] = field(default_factory=dict)
 
-    def make(self, role: Section, agent: Section) -> dict[str, Any]:
-        writes = [*self.common.writes, *role.writes]
-        if agent.writes_override is not None:
-            writes = agent.writes_override
-            place = f"agents.{self.values.get('name')}.writes_override"
-            self.notes[f"{place}: taken to replace common.writes as well as the role's"] = None
-        writes = [*writes, *agent.extra_writes]
-        for entry in (each for each in writes if not each.text.startswith("!")):
-            self._add_write(entry, self.values)
-        for entry in self.common.writes_outside_repo:
-            self._add_write(entry, self.values | {"home": "~"}, is_outside=True)
-        for entry in (each for each in writes if each.text.startswith("!")):
-            self._protect(entry)
-        name = self.values.get("name", self.role)
-        for entry, owners in self.common.protected:
-            if {self.role, name, name.partition("@")[0]}.isdisjoint(owners):
-                self._protect(entry)
-        for entry in self.common.secret_reads:
-            self.deny += self._restricted(entry)
-        hosts = [*self.common.send_hosts, *role.send_hosts, *agent.send_hosts]
-        granted = {
-            WRITE_PROJECT: [self._spelled(path) for path in self.writes if path[0] not in "/~"],
-            WRITE_HOST: [self._spelled(path) for path in self.writes if path[0] in "/~"],
-            ENDPOINT: list(dict.fromkeys(filter(None, map(self._host, hosts)))),
+    def policy(self) -> dict[str, Any]:
+        given, services = self.given, dict(self._services())
+        roles, agents = {}, {}
+        for address, agent in given.agents.items():
+            if agent.role in given.roles:
+                # Placeholders and exceptions differ by agent, so each has a role of its own name.
+                roles[address], agents[address] = self._role(address, agent), {"role": address}
+            else:
+                self._say(f"agents.{address}: left out: its role {agent.role!r} is not defined")
+        for name in sorted(given.roles.keys() - {agent.role for agent in given.agents.values()}):
+            roles.setdefault(name, self._role(None, Section(role=name)))
+        for name in given.altitudes.keys() - given.roles.keys():
+            self._say(f"altitudes.by_role.{name}: left out: that role is not defined")
+        policy = {"schema": POLICY_SCHEMA, "roles": roles, "agents": agents}
+        optional = {"services": services, "observe": self._observed()}
+        return policy | {key: value for key, value in optional.items() if value}
+
+    def _role(self, address: str | None, agent: Section) -> dict[str, Any]:
+        name, common = str(agent.role), self.given.common
+        role, known_as = self.given.roles[name], {name.casefold(), *_names(address)}
+        paths = self._paths(address, agent, known_as)
+        hosts = [*common.send_hosts, *role.send_hosts, *agent.send_hosts]
+        altitude = self.given.altitudes.get(name, self.given.altitude)
+        grant = {
+            p.READ_PROJECT: True,
+            p.EXECUTE: True,
+            **paths.writes(),
+            p.ENDPOINT: [*dict.fromkeys(filter(None, (self._host(h, altitude) for h in hosts)))],
+            _AUTHENTICATE: [
+                each for each, users in self.callers.items() if _among(users, known_as)
+            ],
         }
-        grant = {READ_PROJECT: True, EXECUTE: True} | {k: v for k, v in granted.items() if v}
-        about = f"Imported from the ABP role {self.role}"
-        return {"about": about, "grant": grant, "deny": list(dict.fromkeys(self.deny))}
+        spawn = bool(role.subagents if agent.subagents is None else agent.subagents)
+        grant = {primitive: named for primitive, named in grant.items() if named}
+        for above in [one for one in grant if altitude and not ALTITUDES[altitude].permits(one)]:
+            self._say(f"altitudes: {above} is left out of role {name}: it is above {altitude}")
+            del grant[above]
+        if spawn and altitude and not ALTITUDES[altitude].starts:
+            self._say(f"altitudes: subagents is left out of role {name}: {altitude} starts none")
+            spawn = False
+        optional = {"altitude": altitude, "deny": paths.deny, "read_only": paths.read_only}
+        return {
+            "about": f"Imported from the ABP role {name}",
+            "grant": grant,
+            "by_name": True,
+            "spawn": spawn,
+        } | {key: value for key, value in optional.items() if value}
 
-    def _add_write(self, entry: Entry, values: dict[str, str], is_outside: bool = False) -> None:
-        text = _fill(entry.text, values)
-        if unknown := re.search(_PLACEHOLDER, text):
-            fix = "; say what it means with --home" if unknown[0] == "{home}" else ""
-            return self._note(entry, f"left out: {unknown[0]} has no value{fix}")
+    def _paths(self, address: str | None, agent: Section, known_as: set[str]) -> RolePaths:
+        common, role = self.given.common, self.given.roles[str(agent.role)]
+        own = role.writes if agent.writes_override is None else agent.writes_override
+        writes = [*common.writes, *own, *agent.extra_writes]
+        values = values_of(address, self.home)
+        paths = RolePaths(values, self.notes)
+        for entry in (each for each in writes if not each.text.startswith("!")):
+            paths.allow(entry)
+        for entry in common.writes_outside_repo:
+            paths.allow(entry, is_outside=True)
+        for entry in (each for each in writes if each.text.startswith("!")):
+            paths.close(entry, values)
+        for entry, owners in common.protected:
+            if _among(owners, known_as):
+                paths.check_owned(entry, str(agent.role))
+            else:
+                paths.close(entry, values)
+        mine = paths.places(agent.owns_shared, values)
+        for other, owner in self.given.agents.items():
+            theirs = values_of(other, self.home)
+            is_let_in = str(agent.role).casefold() == _LEAD or _among(agent.under, _names(other))
+            for entry in owner.owns_shared:
+                if other == address:
+                    paths.check_owned(entry, other)
+                elif not (is_let_in or paths.places([entry], theirs) <= mine):
+                    paths.close(entry, theirs)
+        for entry in common.secret_reads:
+            paths.hide(entry)
+        return paths
+
+    def _host(self, entry: Entry, altitude: str | None = None) -> str | None:
         try:
-            path = spelling.normal_path(text)
+            host = instances.normalise(p.ENDPOINT, entry.text)
+            is_world = p.WORLD in amounts_to({p.ENDPOINT: (host,)})
+            if is_world and altitude and not ALTITUDES[altitude].permits(p.WORLD):
+                raise ValueError(f"it counts as {p.WORLD}, which is above {altitude}")
         except ValueError as error:
-            return self._note(entry, f"left out: {error}")
-        is_absolute = path[0] in "/~"
-        if ".." in text.split("/") or (is_absolute != is_outside and "{home}" not in entry.text):
-            side = "outside" if is_outside else "inside"
-            return self._note(entry, f"left out: it is not plainly {side} the repository")
-        if path.endswith("*") and not text.endswith(("**", "/")):
-            return self._note(entry, "left out: it would also grant all below a matching folder")
-        if is_glob(path):
-            self._note(entry, "covers only what matches at launch, so no new match can be made")
-        if entry.note:
-            self._note(entry, f"the path is granted whole; its note is not enforced: {entry.note}")
-        if "{name}" in entry.text:
-            self._note(entry, "{name} is taken to be the agent's whole name")
-        self.writes.setdefault(path, entry)
-        return None
-
-    def _spelled(self, path: str) -> str | dict[str, str]:
-        is_file = re.search(r"[^/]\.\w{1,8}$", self.writes[path].text)
-        return {"file": path} if is_file and not is_glob(path) else path
-
-    def _protect(self, entry: Entry) -> None:
-        for guarded in self._restricted(entry):
-            alike = [path for path in self.writes if (path[0] in "/~") == (guarded[0] in "/~")]
-            for path in (each for each in alike if may_overlap(guarded, each)):
-                if matches_path(guarded, path):
-                    del self.writes[path]
-                    continue
-                self.deny.append(guarded)
-                self._note(
-                    entry,
-                    "hidden, not read-only, from those who may write around it; "
-                    "a match that does not exist at launch cannot be fenced",
-                )
-
-    def _restricted(self, entry: Entry) -> list[str]:
-        """Every path that a restriction could mean."""
-        text = entry.text.removeprefix("!")
-        readings = [_fill(text, self.values), _fill(text, self.values | {"home": "~"})]
-        found = []
-        for reading in dict.fromkeys(readings):
-            if re.search(_PLACEHOLDER, reading):
-                self._note(entry, "a placeholder with no value is taken to match anything")
-                reading = re.sub(_PLACEHOLDER, "*", reading.replace("{home}", "**"))
-            if "/" not in reading and is_glob(reading):
-                reading = f"**/{reading}"
-            try:
-                found.append(spelling.normal_path(reading))
-            except ValueError as error:
-                # Leaving a restriction out would widen.
-                raise Refused(f"{entry.place}: {error}") from None
-        return found
-
-    def _host(self, entry: Entry) -> str | None:
-        try:
-            host = instances.normalise(ENDPOINT, entry.text)
-        except ValueError as error:
-            self._note(entry, f"left out: {error}")
+            note(self.notes, entry, f"left out: {error}")
             return None
         if entry.note:
-            self._note(entry, f"the host is granted whole; its note is not enforced: {entry.note}")
+            problem = f"the host is granted whole; its note is not enforced: {entry.note}"
+            note(self.notes, entry, problem)
         return host
 
-    def _note(self, entry: Entry, problem: str) -> None:
-        self.notes[f"{entry.place}: {entry.text}: {problem}"] = None
+    def _services(self) -> Iterator[tuple[str, Any]]:
+        """A variable in a run could be sent anywhere, so the gateway keeps it and adds it."""
+        for variable, hosts, users in self.given.secrets:
+            place = f"restricted_secrets: {variable}"
+            named = [host for host in map(self._host, hosts) if host]
+            usable = [host for host in named if re.fullmatch(r"[\w.-]+(:\d+)?", host)]
+            for host in sorted({*named} - {*usable}):
+                self._say(f"{place}: {host}: left out: a service is one named host")
+            if not usable:
+                self._say(f"{place}: left out: it names no host to use it with")
+            for host in usable:
+                name = re.sub(r"[^a-z0-9]+", "-", f"{variable} {host}".lower()).strip("-")
+                self.callers.setdefault(name, []).extend(users)
+                self._say(
+                    f"{place}: no run holds it; the service {name} sends it as a bearer token"
+                )
+                reach = {"url": f"https://{host}", "permits": {_AUTHENTICATE: ["* /**"]}}
+                yield name, reach | {"credential": {"env": variable}}
+
+    def _observed(self) -> list[str]:
+        """A kind is observed if all that the file says of it is `observe`."""
+        modes: dict[str, list[bool]] = {kind: [] for kind in KINDS}
+        for rule, observes in self.given.rules.items():
+            kinds = [kind for kind, words in _RULES_OF.items() if re.search(words, rule.lower())]
+            for kind in kinds:
+                modes[kind].append(observes)
+            taken = f"taken to be about {' and '.join(kinds)}"
+            unknown = "left out: its id does not say whether it is about files or the network"
+            self._say(f"enforcement.rules.{rule}.mode: {taken if kinds else unknown}")
+        observed = [kind for kind in KINDS if all(modes[kind] or [self.given.observes])]
+        if observed:
+            self._say(
+                f"mode: a packet's grant is only observed for {', '.join(observed)}; "
+                "each agent's role is still enforced"
+            )
+        return observed
+
+    def _say(self, problem: str) -> None:
+        self.notes[problem] = None
+
+
+def _names(address: str | None) -> set[str]:
+    """The whole address, what comes before its `@`, and its name."""
+    names = (address, address.partition("@")[0], short_name(address)) if address else ()
+    return {name.casefold() for name in names}
+
+
+def _among(listed: list[str], known_as: set[str]) -> bool:
+    return any(name.casefold() in known_as for name in listed)

@@ -70,7 +70,7 @@ def build(
     passed = environment.passed(grant, call.environ, call.withheld)
     holds = held.held(grant, files, resolver, passed)
     env = _variables(grant, call, host, own, files, routes, passed)
-    assets = dict(routes.files)
+    assets = {**routes.files, env["SANDBOX_PACKET"]: call.packet}
     if "git" in files.runtime.profiles:
         assets[env["GIT_CONFIG_GLOBAL"]] = git.identity(host.home, {} if parent else call.environ)
     flags = node_layer.plan(
@@ -88,7 +88,7 @@ def build(
         broker = brokering.tables(
             files, layout, resolver, own, grant.limits, features, cwd=call.cwd, traces=call.trace
         )
-    files.held_by_name = bool(host.landlock_abi)
+    files.held_by_name = files.surveyor.given.holds_names
     listeners = [(listener.address, listener.port) for listener in routes.listeners]
     listeners += [(own.socket, 0)] if grant.spawn else []
     listeners += [NAME_SERVER] if call.trace and mounting else []
@@ -166,7 +166,7 @@ def _files(
         for move in catalog.moves(call.environ, call.cwd, host.home)
         if move not in moved and resolver.sees(move[1])
     )
-    given = Given(fences, moved, asked, started.entry)
+    given = Given(fences, moved, asked, started.entry, holds_names=bool(host.landlock_abi))
     files = assemble(grant, resolver, named, runtime, given, parent.files if parent else None)
     files.entry = started.entry
     if (
@@ -207,6 +207,7 @@ def _variables(
         env["SSH_AUTH_SOCK"] = agents[0]
     env |= {key: value for key, value in grant.env_set.items() if key != "GIT_CONFIG_GLOBAL"}
     env |= {"SANDBOX_RUN": call.run_id, "SANDBOX_TRUST": host.trust}
+    env["SANDBOX_PACKET"] = f"{own.assets}/packet.json"
     if routes.node_options:
         env["NODE_OPTIONS"] = " ".join([*routes.node_options, env.get("NODE_OPTIONS", "")]).strip()
     if grant.spawn:

@@ -58,6 +58,7 @@ class Given(NamedTuple):
     moved: catalog.Moves = ()
     asked: catalog.Moves = ()
     entry: str | None = None
+    holds_names: bool = False
 
 
 @cache
@@ -112,7 +113,7 @@ class Surveyor:
     def __init__(
         self,
         resolver: Resolver,
-        deny: Sequence[str],
+        deny: Sequence[tuple[str, int]],
         trees: list[str],
         given: Given,
         parent: tuple[Survey, Guards, set[str]] | None = None,
@@ -205,20 +206,20 @@ class Surveyor:
         return paths.below(self._resolver.project, f"{folder}/worktrees")
 
     def _denied(self, search: Search, survey: Survey) -> Iterator[Fence]:
-        for pattern in self._deny:
+        for pattern, rights in self._deny:
             literal = self._resolver.absolute(pattern)
             start = "/" if pattern.startswith("/") else self._resolver.project
-            guard = glob_guard(start, pattern, VISIBLE, DENY)
+            guard = glob_guard(start, pattern, rights, DENY)
             if not guard.pattern:
-                yield hide(guard.folder if is_glob(pattern) else literal, DENY)
+                yield Fence(guard.folder if is_glob(pattern) else literal, rights, DENY)
                 continue
             # A path that exists as written, such as `[id].js`, is no glob.
             if self._resolver.sees(literal) and disk.mode_of(literal):
-                yield hide(literal, DENY)
+                yield Fence(literal, rights, DENY)
                 continue
             survey.guards.append(guard)
             matches = search.matches(guard.folder, "/".join(guard.pattern))
-            yield from (hide(path, DENY) for path in paths.outermost(matches))
+            yield from (Fence(path, rights, DENY) for path in paths.outermost(matches))
 
     def _named(self, places: list[str], reach: _Reach, survey: Survey) -> Iterator[Fence]:
         survey.venvs = frozenset(

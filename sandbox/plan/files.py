@@ -11,7 +11,7 @@ from sandbox.grant import primitives as p
 from sandbox.grant.instances import ALL, VARIABLE
 from sandbox.grant.model import Grant
 from sandbox.linux.rights import CHANGE, DELETE, EXECUTE, READ, VISIBLE, WRITE
-from sandbox.plan import catalog, disk, git
+from sandbox.plan import by_name, catalog, disk, git
 from sandbox.plan.fences import Given, Survey, Surveyor
 from sandbox.plan.guard_table import Row, table_of
 from sandbox.plan.guards import Guard, Guards
@@ -84,6 +84,7 @@ def named_allowances(grant: Grant, resolver: Resolver) -> tuple[list[Allowance],
         for primitive, rights in RIGHTS.items()
         for instance in grant.instances(primitive)
         if instance != ALL and not (primitive == p.CREDENTIAL and instance.startswith(VARIABLE))
+        if not by_name.is_unmade(grant, primitive, instance, resolver)
         for path in [resolver.absolute(instance)]
     ]
     as_files = {resolver.absolute(instance) for instance in grant.files}
@@ -125,13 +126,18 @@ def assemble(
     parent: Files | None,
 ) -> Files:
     granted, creates = list(named[0]), dict(named[1])
+    names = by_name.names(grant, resolver, granted, are_held=given.holds_names)
+    granted += names.allowances
     trees = [one.path for one in granted]
     inherited = (parent.survey, parent.guards, parent.made) if parent else None
-    surveyor = Surveyor(resolver, grant.deny, trees, given, inherited)
+    taken = [(path, VISIBLE) for path in grant.deny] + [(path, CHANGE) for path in grant.read_only]
+    surveyor = Surveyor(resolver, taken, trees, given, inherited)
     if any(ALL in grant.instances(primitive) for primitive in GUARDED):
         usual = surveyor.usual.locate()
         granted += _all_of(grant, usual.direct + usual.linked)
     survey = surveyor.survey([*granted, *runtime.allowances])
+    survey.guards += names.guards
+    survey.left_open += [paths.parent(resolver.absolute(pattern)) for pattern in names.ways]
     of_a_kind = [fence for fence in survey.fences if fence not in survey.never_given]
     of_a_kind += [Fence(path, READ, p.CREDENTIAL) for path in survey.redacted]
     granted = list(dict.fromkeys(granted + list(_all_of(grant, of_a_kind))))
@@ -146,12 +152,16 @@ def assemble(
     # What is about to be made will exist, so it can be fenced like the rest.
     fences = survey.fences + [fence for new in creates if (fence := guards.guard_at(new, WRITE))]
     fences += [freeze(path, p.SELF_GRANT) for path in redacted]
+    fences += names.fences
     allowances = [*granted, *runtime.allowances]
     view = View(allowances, fences, resolver.zone, parent.view if parent else None)
     opened = [*(one.path for one in allowances), *survey.repositories]
     guards = replace(guards, view=view, openings=_openings(opened, granted, guards, view, parent))
     for one in named[0]:
-        _refuse_fenced(one, guards, view, resolver, is_new=one.path in creates)
+        if one.rights & WRITE and one.path in map(resolver.absolute, grant.by_name):
+            _warn_if_fenced(one, view, resolver)
+        else:
+            _refuse_fenced(one, guards, view, resolver, is_new=one.path in creates)
     creates = {path: is_file for path, is_file in creates.items() if view.rights(path) & WRITE}
     for one in runtime.allowances:
         # A rule needs a folder to hold on to, even if its programs come later.
@@ -243,6 +253,14 @@ def _refuse_misnamed(one: Allowance, resolver: Resolver) -> None:
         raise Refused(
             f"grant: {one.primitive}: {one.instance} holds far more than that; "
             "name the guarded paths themselves, or write true"
+        )
+
+
+def _warn_if_fenced(one: Allowance, view: View, resolver: Resolver) -> None:
+    """The packet did not name it, and so could not remove it."""
+    if (fence := view.fence(one.path, WRITE)) and fence.primitive not in (one.primitive, DENY):
+        resolver.warnings.append(
+            f"{one.primitive}: {one.instance} is left out: it belongs to {fence.primitive}"
         )
 
 

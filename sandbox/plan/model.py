@@ -48,6 +48,7 @@ class Invocation(NamedTuple):
     allow_weaker: bool = False
     fences: tuple[Fence, ...] = ()
     withheld: frozenset[str] = frozenset()
+    packet: bytes = b"{}"
 
 
 @dataclass(frozen=True)

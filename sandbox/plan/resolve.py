@@ -48,6 +48,7 @@ class Resolver:
             self.zone, tuple(dict.fromkeys(disk.follow(one, {}, self.sees) for one in path))
         )
         files: set[str] = set()
+        by_name: set[str] = set()
         primitives = {}
         for primitive, named in grant.primitives.items():
             self._check_zone(primitive)
@@ -56,6 +57,7 @@ class Resolver:
                 places = self._instance(primitive, instance, grant)
                 found += places
                 files.update(places if instance in grant.files else ())
+                by_name.update(places if instance in grant.by_name else ())
             if len(found) > MAX_INSTANCES:
                 raise Refused(
                     f"grant: {primitive}: its globs match more than the limit of "
@@ -63,8 +65,15 @@ class Resolver:
                 )
             if found or not named:
                 primitives[primitive] = tuple(dict.fromkeys(found))
-        deny = tuple(dict.fromkeys(self._denied(path) for path in grant.deny))
-        return replace(grant, primitives=primitives, files=frozenset(files), deny=deny, site=site)
+        return replace(
+            grant,
+            primitives=primitives,
+            files=frozenset(files),
+            by_name=frozenset(by_name),
+            deny=tuple(dict.fromkeys(map(self._denied, grant.deny))),
+            read_only=tuple(dict.fromkeys(map(self._denied, grant.read_only))),
+            site=site,
+        )
 
     def without_links(self, grant: Grant) -> Grant:
         """A resolved `grant`, less each path that leads through a symlink at this moment."""
@@ -135,7 +144,8 @@ class Resolver:
             return [UNIX + self.canonical(instance.removeprefix(UNIX))]
         if instance == ALL or not (is_path(primitive, instance) or kind == "socket"):
             return [instance]
-        found = self.expand(instance)
+        stays_a_glob = primitive == WRITE_PROJECT and instance in grant.by_name
+        found = [self.absolute(instance)] if stays_a_glob else self.expand(instance)
         if not found:
             self.warnings.append(f"{primitive}: {instance} matches nothing")
         if kind == "program":
@@ -199,7 +209,8 @@ def role_resolver(home: str, path: Iterable[str]) -> Callable[[Grant, str], Gran
             return not (is_exposed and os.path.islink(place))
 
         # A deny is followed, since it only hides more.
-        deny = plain.resolve(replace(role, primitives={})).deny
-        return replace(Resolver(root, home, is_followed).resolve(role, path), deny=deny)
+        followed = plain.resolve(replace(role, primitives={}))
+        resolved = Resolver(root, home, is_followed).resolve(role, path)
+        return replace(resolved, deny=followed.deny, read_only=followed.read_only)
 
     return resolve

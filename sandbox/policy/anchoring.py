@@ -59,6 +59,7 @@ def seen_from(root: str, grant: Grant, project: str) -> Grant:
         grant,
         primitives={primitive: tuple(named) for primitive, named in primitives.items()},
         deny=respelled(grant.deny, project, root),
+        read_only=respelled(grant.read_only, project, root),
         site=Site(root, grant.site.path if grant.site else ()),
     )
 
@@ -77,6 +78,8 @@ def cut_to(project: str, ceiling: Grant, root: str) -> Grant:
         ceiling,
         primitives=primitives,
         deny=respelled(ceiling.deny, root, project),
+        read_only=respelled(ceiling.read_only, root, project),
+        by_name=frozenset(respelled(tuple(ceiling.by_name), root, project)),
         files=frozenset(respelled(tuple(ceiling.files), root, project)),
         site=Site(project, ceiling.site.path if ceiling.site else ()),
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sandbox.errors import Refused
 from sandbox.grant.excess import shared
 from sandbox.grant.model import Grant
-from sandbox.grant.narrowing import narrow, refuse_excess
+from sandbox.grant.narrowing import narrow, refuse_excess, written_by
 from sandbox.policy import anchoring
 from sandbox.policy.ask import Ask
 from sandbox.policy.model import READ_ONLY, Policy
@@ -58,11 +58,12 @@ def _resolved(written: Grant, holder: str, ask: Ask, root: str) -> Grant:
                 if primitive in ask.grant.primitives:
                     raise Refused(f"{holder}: {error}") from None
         ceiling = ask.resolve(replace(written, primitives=usable), root)
-    deny = list(ceiling.deny)
-    for anchor in anchoring.anchors(root, ask.project)[1:] if deny else ():
+    deny, read_only = list(ceiling.deny), list(ceiling.read_only)
+    for anchor in anchoring.anchors(root, ask.project)[1:] if deny or read_only else ():
         there = ask.resolve(replace(written, primitives={}), anchor)
         deny += anchoring.respelled(there.deny, anchor, root)
-    return replace(ceiling, deny=tuple(dict.fromkeys(deny)))
+        read_only += anchoring.respelled(there.read_only, anchor, root)
+    return replace(ceiling, deny=(*dict.fromkeys(deny),), read_only=(*dict.fromkeys(read_only),))
 
 
 def _cut_inherited(grant: Grant, outer: Grant, role: Grant) -> Grant:
@@ -86,4 +87,5 @@ def _cut_inherited(grant: Grant, outer: Grant, role: Grant) -> Grant:
         models = tuple(model for model in models if model in role.models)
     limits = grant.limits.model_copy(update=lowered)
     altitude = None if grant.altitude_inferred else grant.altitude
-    return replace(grant, primitives=primitives, limits=limits, models=models, altitude=altitude)
+    cut = replace(grant, primitives=primitives, limits=limits, models=models, altitude=altitude)
+    return replace(cut, by_name=role.by_name - written_by(grant))

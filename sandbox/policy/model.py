@@ -19,7 +19,7 @@ from sandbox.grant.packet import (
     Tier,
     VariableName,
 )
-from sandbox.grant.primitives import ENDPOINT, SELF, SERVICE_PRIMITIVES
+from sandbox.grant.primitives import BUDGET, ENDPOINT, SELF, SERVICE_PRIMITIVES
 from sandbox.record.envelope import public_key
 
 POLICY_SCHEMA = "sandbox/policy/v1"
@@ -69,6 +69,8 @@ class Role(Document):
     autonomy: Autonomy = "act"
     grant: GrantTable = {}
     deny: Paths = []
+    read_only: Paths = []
+    by_name: StrictBool = False
     limits: Limits | None = None
     models: list[Name] | None = None
     variables: list[VariableName] | None = None
@@ -91,6 +93,14 @@ class Team(Agent):
     """A team runs under its own name. Its members do not get its role."""
 
     members: list[Name] = []
+
+
+class ModelTier(Document):
+    """What a packet's `tier` stands for."""
+
+    about: str | None = None
+    service: Name
+    models: Annotated[list[Name], Field(min_length=1)]
 
 
 class Posture(Document):
@@ -145,6 +155,7 @@ class Policy(Document):
     agents: Annotated[dict[Name, Agent], Distinct] = {}
     teams: Annotated[dict[Name, Team], Distinct] = {}
     services: Services = {}
+    tiers: Annotated[dict[Name, ModelTier], Distinct] = {}
     forbidden: list[PrimitiveName] = []
     issuers: Annotated[dict[Name, PublicKey], Distinct, Field(min_length=1)] | None = None
     require_altitude: StrictBool = False
@@ -174,6 +185,10 @@ class Policy(Document):
                 raise ValueError(f"teams.{name}: an agent has this name too; rename one")
             for member in team.members:
                 _must_be_known(f"teams.{name}.members", "agent", member, self.agents)
+        for name, tier in self.tiers.items():
+            _must_be_known(f"tiers.{name}.service", "service", tier.service, self.services)
+            if BUDGET not in self.services[tier.service].permits:
+                raise ValueError(f"tiers.{name}: {tier.service} permits nothing under {BUDGET}")
         for name, gate in self.gates.items():
             # A misspelt service would leave the real one ungated.
             for primitive in SERVICE_PRIMITIVES:

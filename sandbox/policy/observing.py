@@ -9,6 +9,7 @@ from sandbox.grant.altitudes import ALTITUDES
 from sandbox.grant.excess import holds, shared
 from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant, Primitives
+from sandbox.grant.narrowing import written_by
 from sandbox.grant.primitives import (
     DELETE_HOST,
     ENDPOINT,
@@ -61,7 +62,9 @@ def widen(
             own = [each for each in grant.instances(primitive) if not holds(more, primitive, each)]
             primitives[primitive] = (*added, *own)
     files = grant.files.union(*(ceiling.files for ceiling in ceilings))
-    wide = replace(grant, primitives=primitives, files=files)
+    offered = frozenset[str]().union(*(ceiling.by_name for ceiling in ceilings))
+    by_name = grant.by_name | offered - written_by(grant)
+    wide = replace(grant, primitives=primitives, files=files, by_name=by_name)
     return replace(wide, altitude=max(str(grant.altitude), lowest_altitude(wide)))
 
 

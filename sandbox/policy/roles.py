@@ -8,6 +8,7 @@ from sandbox.grant.altitudes import ALTITUDES
 from sandbox.grant.instances import ALL
 from sandbox.grant.limits import Limits
 from sandbox.grant.model import Grant
+from sandbox.grant.narrowing import written_by
 from sandbox.grant.packet import FileInstance
 from sandbox.grant.primitives import PRIMITIVES, SELF, SERVICE_PRIMITIVES
 from sandbox.grant.settle import settle
@@ -62,6 +63,8 @@ def ceiling_of(policy: Policy, name: str) -> Grant:
             altitude=role.altitude,
             files=frozenset(each for each in named if isinstance(each, FileInstance)),
             deny=tuple(role.deny),
+            read_only=tuple(role.read_only),
+            by_name=frozenset(written_by(Grant(name, primitives)) if role.by_name else ()) - {ALL},
             env_pass=(ALL,) if role.variables is None else tuple(role.variables),
             limits=role.limits or Limits(),
             homes=tuple(role.homes),

@@ -114,6 +114,7 @@ class Terms(Part):
 
     needs_declared: bool = False
     deny: list[str] = []
+    read_only: list[str] = []
     variables: list[str] = []
     models: list[str] | None = None
     limits: dict[str, float] = {}

@@ -120,7 +120,7 @@ def _spelling(change: str, value: str | float | None) -> str | None:
     with suppress(ValueError):
         if change in PRIMITIVES and text != instances.ALL:
             return instances.normalise(change, text)
-        if change == "deny":
+        if change in ("deny", "read_only"):
             return spelling.normal_path(text)
     return text.strip().lower() if change in _CASELESS_VALUES else text.strip()
 

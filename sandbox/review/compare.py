@@ -18,6 +18,7 @@ _MOST_NAMED_AS_REPLACED = 3
 _TERMS = {
     "isolation": ("a weaker tier", "a stronger tier"),
     "deny": ("dropped", "added"),
+    "read_only": ("dropped", "added"),
     "env.pass": ("gained", "lost"),
     "models": ("gained", "lost"),
     "limits": ("raised", "lowered"),

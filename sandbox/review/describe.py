@@ -142,6 +142,7 @@ def _facts(record: Record, live: bool) -> Fields:
         how = f", {isolation.limits[name]}" if name in isolation.limits else ""
         yield "limit", f"{name} {number(value)}{how}"
     yield "deny", _some(terms.deny)
+    yield "read-only", _some(terms.read_only)
     yield "variables", _some(terms.variables)
     yield "models", _some(terms.models or [])
     yield "home", terms.home or ""

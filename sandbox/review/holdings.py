@@ -81,6 +81,7 @@ def of_record(record: Record, source: str = "") -> Holding:
         altitude=record.altitude,
         altitude_inferred=record.altitude_inferred,
         deny=tuple(terms.deny),
+        read_only=tuple(terms.read_only),
         env_pass=tuple(terms.variables),
         limits=Limits().model_copy(update=terms.limits),
         home=terms.home,
@@ -139,6 +140,7 @@ def _widest_grant(grants: list[Grant]) -> Grant:
         altitude=highest.altitude,
         altitude_inferred=highest.altitude_inferred,
         deny=tuple(set.intersection(*(set(each.deny) for each in grants))),
+        read_only=tuple(set.intersection(*(set(each.read_only) for each in grants))),
         env_pass=_union(each.env_pass for each in grants),
         env_set=dict.fromkeys(_union(each.env_set for each in grants), ""),
         limits=Limits().model_copy(

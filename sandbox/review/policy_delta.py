@@ -16,7 +16,7 @@ from sandbox.review.compare import compare_grants
 Place = tuple[str, ...]
 
 _IN_GRANT = {"altitude", "grant", "deny", "limits", "models", "variables", "spawn", "isolation"}
-_IN_GRANT |= {"homes"}
+_IN_GRANT |= {"homes", "read_only"}
 # Under these keys, more entries allow less. Under all others they allow more.
 _RESTRICTING = {"forbidden", "require_altitude"}
 # Leaving one of these out lifts a restriction.
@@ -158,6 +158,10 @@ def _differences(place: Place, before: Any, after: Any) -> Iterator[Change]:
             # Accepting a new service must not accept whatever it is later made to carry.
             for part in ("credential", "permits") if after else ():
                 yield from _differences((*place, part), None, after[part])
+            return
+        if place[:1] == ("tiers",) and is_named_by_user and None in (before, after):
+            yield _grown(place, (before or after)["service"], before is None)
+            yield from _differences((*place, "models"), [], after["models"] if after else [])
             return
         for name in {**(before or {}), **(after or {})}:
             yield from _differences(

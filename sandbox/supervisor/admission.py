@@ -1,5 +1,6 @@
 """From a request to a Plan: open the packet, narrow it, ask the policy, and plan."""
 
+import json
 import os
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -128,6 +129,12 @@ class Admission:
             ceiling=ceiling.grant,
             dry=dry,
         )
+        notes = []
+        if isinstance(self.packet.document.get("tier"), str):
+            from sandbox.policy.tiers import with_tier
+
+            grant, note = with_tier(ask, self.packet.document, store)
+            ask, notes = replace(ask, grant=grant), [note]
         try:
             if parent:
                 grant = narrow_child(grant, _as_ceiling(parent.plan))
@@ -137,7 +144,8 @@ class Admission:
             screen(ask, store)
             raise
         self._store = store
-        self.decision = decide(replace(ask, grant=grant), store)
+        decision = decide(replace(ask, grant=grant), store)
+        self.decision = replace(decision, reasons=(*decision.reasons, *notes))
         if request.allow_weaker and (role := self.decision.governance.role):
             raise Refused(
                 f"--allow-weaker: it could hold more than role {role} allows; leave it out"
@@ -179,6 +187,7 @@ class Admission:
             allow_weaker=request.allow_weaker or bool(parent),
             fences=self._fences(decision),
             withheld=frozenset(one.env for one in credentials if one and one.env),
+            packet=self._packet_copy(),
         )
         declared = decision.grant if decision.grant is not decision.enforced else None
         ceilings = {
@@ -202,6 +211,12 @@ class Admission:
         if decision.oversight:
             self.decision = decision.past_gates(self._store, self._launch(plan, call))
         return plan
+
+    def _packet_copy(self) -> bytes:
+        """As it was given, with its signature, unless flags have added to it."""
+        assert self.packet
+        is_merged = self.request.more or self.request.presets
+        return json.dumps(self.packet.document).encode() if is_merged else self.request.packet
 
     def _additions(self) -> list[Addition]:
         additions = []

@@ -103,6 +103,7 @@ def started(base: Record, plan: Plan, inherited: Reach) -> Record:
             "terms": model.Terms(
                 needs_declared=base.terms.needs_declared,
                 deny=_texts(resolver.shown(resolver.absolute(path)) for path in grant.deny),
+                read_only=_texts(resolver.shown(resolver.absolute(one)) for one in grant.read_only),
                 variables=list(plan.variables),
                 models=None if grant.models is None else list(grant.models),
                 limits=grant.limits.stated(),

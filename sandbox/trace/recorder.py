@@ -211,7 +211,7 @@ class Recorder:
         if is_own(path) or (right != READ and paths.within(path, "/sys")):
             hint = "no grant reaches the host's devices or processes"
         elif fence and fence.primitive == DENY:
-            hint = "the packet's deny hides it"
+            hint = "the packet's deny hides it" if fence.rights & READ else "its role only reads it"
         elif fence and fence.primitive == p.SELF_GRANT:
             primitive, hint = fence.primitive, "it is never granted"
         elif fence and fence.rights == VISIBLE and right != READ:

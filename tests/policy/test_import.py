@@ -3,62 +3,149 @@ from pathlib import Path
 
 import pytest
 
-from sandbox.errors import Refused
-from tests.policy.desk import ENDPOINT, READ, WRITE, WRITE_HOST
+from sandbox.integrations.abp import import_policies
+from tests.policy.desk import ENDPOINT, EXECUTE, READ, WRITE, WRITE_HOST
+from tests.world import DENIED, PYTHON, snapshot
 
 SAMPLE = Path(__file__).with_name("abp-policies.json")
-DEV, LEAD = "dev.1.site@Org.kim", "lead.1.site@Org.sam"
+DEV, LEAD, QA = "Dev.1.site@Acme.ana", "lead.1.site@Acme.sam", "qa.1.site@Acme.sam"
+DRAFTER, PEER, JUNIOR = "dev.2.site@Acme.ana", "dev.3.site@Acme.bo", "dev.4.site@Acme.bo"
+DEVS = {DEV, PEER, JUNIOR}
+ALL = {*DEVS, DRAFTER, LEAD, QA}
+WORK = {"grant": {READ: True, WRITE: True, WRITE_HOST: True, EXECUTE: True}}
+# Who may write each path, as read from the sample and not from the import.
+WRITERS = {
+    "mail/dev.1/inbox/1.md": {DEV},
+    "mail/dev.2/1.md": {DRAFTER},
+    f"mail/{DEV}/1.md": set(),
+    "people/ana/notes.md": {DEV, DRAFTER},
+    "people/ana/other.md": set(),
+    "people/sam/notes.md": {LEAD, QA},
+    "keys/ab12.pub": ALL,
+    "keys/ab12.key": set(),
+    "src/app.py": DEVS | {LEAD},
+    "src/LICENSE": set(),
+    "src/id.pem": set(),
+    "src/rules/a.py": {LEAD},
+    "src/rules/tests/a.py": {LEAD, QA},
+    "src/shared/a.py": {DEV, JUNIOR, LEAD},
+    "docs/new.md": DEVS,
+    "docs/new.txt": set(),
+    "docs/deep/new.md": set(),
+    "tasks/12-fix.md": DEVS,
+    "tasks/fix.md": set(),
+    "posts/hello/index.md": DEVS,
+    "posts/hello/other.md": set(),
+    "by/kim/a/b.txt": DEVS,
+    "drafts/a.md": {DRAFTER},
+    "tests/a.py": {QA},
+    "CHANGES.md": {DEV},
+    "CNAME": {LEAD},
+    ".gitignore": {LEAD},
+    ".claude/settings.json": set(),
+    "README.md": set(),
+}
+WRITE_EACH = """
+import errno, json, os, sys
+results = {}
+for path in sys.argv[1:]:
+    try:
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        open(path, "w").write("new")
+        results[path] = "ok"
+    except OSError as error:
+        results[path] = errno.errorcode[error.errno]
+print(json.dumps(results))
+"""
 
 
 def imported(desk, source=SAMPLE, *flags):
     inexact = desk.json("policy", "import", source, "-o", "new.json", *flags)["inexact"]
     policy = json.loads((desk.world.project / "new.json").read_text())
-    desk.use(policy)
-    return policy["roles"], "\n".join(inexact)
+    return policy, "\n".join(inexact)
 
 
-def test_an_agent_gets_the_common_rules_its_roles_and_its_own(desk):
-    roles, _ = imported(desk)
-    grant = roles[DEV]["grant"]
-    notes, changes = {"file": "people/kim/notes.md"}, {"file": "CHANGES.md"}
-    assert grant[WRITE] == [f"mail/{DEV}", notes, "src", "docs/*.md", changes]
-    assert grant[WRITE_HOST] == ["~/scratch"]
-    assert grant[ENDPOINT] == ["github.com", "pypi.org", "*.npmjs.org"]
-    assert roles["dev.2.site@Org.kim"]["grant"][WRITE] == ["drafts"]
-    assert desk.json("policy", "check", "new.json")["warnings"] == []
+def flags_for(world, agent):
+    policy = import_policies(str(SAMPLE), None).policy
+    return "--policy", world.write(world.root / "policy.json", policy), "--as", agent
 
 
-def test_only_its_owner_writes_a_protected_path_and_nobody_reads_a_secret(desk):
-    roles, _ = imported(desk)
-    assert roles["tester"]["grant"][WRITE] == ["tests"]
-    assert desk.decide({WRITE: ["src/rules"]}, LEAD).grant.instances(WRITE) == ("src/rules",)
-    with pytest.raises(Refused, match="denies src/rules"):
-        desk.decide({WRITE: ["src/rules"]}, DEV)
-    assert "src/rules" in desk.decide({WRITE: ["src"]}, DEV).grant.deny
-    assert desk.decide({READ: True}, LEAD).grant.deny == ("**/*.pem", "config/secrets")
+@pytest.mark.parametrize(
+    ("agent", "are_there"),
+    [
+        pytest.param(agent, there, marks=[] if is_quick else [pytest.mark.slow])
+        for agent in sorted(ALL)
+        for there in (False, True)
+        for is_quick in [(agent, there) in {(DEV, False), (PEER, True), (LEAD, False)}]
+    ],
+)
+def test_each_agent_writes_exactly_what_the_file_says(either, agent, are_there):
+    (either.home / "scratch").mkdir()
+    for path in WRITERS if are_there else ():
+        either.write(path, "old")
+    paths = [*WRITERS, either.home / "scratch/a", either.home / "a"]
+    ran = either.run(WORK, PYTHON, "-ISc", WRITE_EACH, *paths, flags=flags_for(either, agent))
+    assert ran.returncode == 0, ran.stderr
+    results = json.loads(ran.stdout)
+    expected = {path for path in WRITERS if agent in WRITERS[path]} | {str(paths[-2])}
+    assert {path for path, how in results.items() if how not in DENIED} == expected
+    files = [path for path in WRITERS if (either.project / path).is_file()]
+    written = {path for path in files if (either.project / path).read_text() == "new"}
+    assert written == expected & WRITERS.keys()
+
+
+def test_a_role_makes_no_litter_and_a_protected_path_is_still_read(either):
+    either.write("src/LICENSE", "terms")
+    either.write("config/secrets/db", "made-up")
+    before = snapshot(either.project, either.home)
+    script = "cat src/LICENSE config/secrets/db; rm -f src/LICENSE; ln src/LICENSE CNAME"
+    ran = either.run(WORK, "sh", "-c", script, flags=flags_for(either, LEAD))
+    assert ran.stdout == "terms"
+    assert {"config/secrets/db", "src/LICENSE"} <= {target for _, target in ran.denials()}
+    assert snapshot(either.project, either.home) == before
+    assert "src/LICENSE" in ran.record["terms"]["read_only"]
+    assert {"CNAME", ".gitignore"} <= set(ran.record["instances"][WRITE]["held"])
+
+
+def test_a_child_writes_no_name_that_its_parent_may_not(either):
+    child = either.write("child.json", {"grant": {WRITE: True, EXECUTE: True}})
+    script = "touch CNAME; touch README.md; mkdir src; touch src/a src/LICENSE"
+    command = "sandbox", "run", "--packet", child, "--", "sh", "-c", script
+    ran = either.run(WORK | {"spawn": True}, *command, flags=flags_for(either, LEAD))
+    made = {str(path.relative_to(either.project)) for path in either.project.rglob("*")}
+    assert made == {"child.json", "CNAME", "src", "src/a"}, ran.stderr
+
+
+def test_altitudes_subagents_hosts_secrets_and_modes_are_kept(desk):
+    policy, _ = imported(desk)
+    roles = policy["roles"]
+    assert [roles[one]["altitude"] for one in (DEV, LEAD, QA)] == ["A3", "A4", "A2"]
+    assert {name for name, role in roles.items() if role["spawn"]} == {DEV, LEAD}
+    assert roles[DEV]["grant"][ENDPOINT] == ["github.com", "pypi.org", "*.npmjs.org"]
+    assert policy["observe"] == ["network"]
+    ((name, service),) = policy["services"].items()
+    assert service["credential"] == {"env": "DEPLOY_TOKEN"}
+    assert [agent for agent, role in roles.items() if name in str(role["grant"])] == [LEAD]
 
 
 def test_whatever_is_not_exact_is_listed_and_prose_is_not(desk):
     _, inexact = imported(desk)
     for note in (
         "roles.lead.approves: left out",
-        "agents.ghost.1.site@Org.sam: left out",
-        "tmp/*: left out",
-        "{home}/**: left out: {home} has no value; say what it means with --home",
+        "agents.ghost.1.site@Acme.sam: left out",
         "https://example.com/api: left out",
-        "docs/*.md: covers only what matches at launch",
         "its note is not enforced: append-only",
-        "src/rules/**: hidden, not read-only",
-        "writes_override: taken to replace",
+        ".claude/**: left out",
     ):
         assert note in inexact
     assert "_note" not in inexact
-    assert "about" not in inexact
+    assert ".about" not in inexact
 
 
 def test_home_can_be_given(desk):
-    roles, _ = imported(desk, SAMPLE, "--home", "agents/{person}")
-    assert "agents/kim" in roles[DEV]["grant"][WRITE]
+    document = {"roles": {"dev": {"writes": ["{home}/**"]}}, "agents": {DEV: {"role": "dev"}}}
+    policy, _ = imported(desk, desk.world.write("abp.json", document), "--home", "agents/{person}")
+    assert policy["roles"][DEV]["grant"][WRITE] == ["agents/ana"]
 
 
 @pytest.mark.parametrize(
@@ -75,8 +162,8 @@ def test_home_can_be_given(desk):
 )
 def test_a_doubtful_write_is_left_out(desk, agent, glob):
     document = {"roles": {"dev": {"writes": [glob]}}, "agents": {agent: {"role": "dev"}}}
-    roles, inexact = imported(desk, desk.world.write("abp.json", document))
-    assert not {WRITE, WRITE_HOST} & set(roles[agent]["grant"])
+    policy, inexact = imported(desk, desk.world.write("abp.json", document))
+    assert not {WRITE, WRITE_HOST} & set(policy["roles"][agent]["grant"])
     assert "left out" in inexact
 
 

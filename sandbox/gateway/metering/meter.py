@@ -90,7 +90,8 @@ class Meter:
     def check_opaque(self, request: str) -> None:
         """A request of an unknown shape may hide models and tools, and has no known bound."""
         chooses_models = self._grant.models is not None or self._service.models is not None
-        if self._budget.bounds_tokens or chooses_models or self._grant.altitude == "A1":
+        is_bounded = self._budget.bounds_tokens or self._grant.limits.reply_tokens
+        if is_bounded or chooses_models or self._grant.altitude == "A1":
             raise self._deny(
                 request,
                 "the gateway cannot meter this API; it passes only above A1, "
@@ -118,11 +119,15 @@ class Meter:
         inputs = [Usage(input=tokens), Usage(cache_write=tokens * (unasked or call.writes_cache))]
         request, per_token = dearest(inputs, prices), dearest([Usage(0, call.replies)], prices, 0)
         least, most = call.reply_range
+        if longest := self._grant.limits.reply_tokens:
+            if least > longest:
+                raise self._deny("reply", f"it needs {least} tokens, above its limit of {longest}")
+            most = min(most, longest)
         with self._or_exhausted():
             for model in call.models.billed:
                 self._budget.check_model(model)
             length = await self._reserve(abandoned, request, per_token, least, most)
-        bound = length if self._budget.bounds_tokens else None
+        bound = length if self._budget.bounds_tokens or longest else None
         return Charge(request.plus(per_token, length), models=call.models, reply_tokens=bound)
 
     def retrieve(self, primitive: str, reply_id: str) -> Charge:
