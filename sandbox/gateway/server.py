@@ -114,6 +114,10 @@ class Gateway:
                 self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join()
         self._cleanup.close()
+        return self.traffic()
+
+    def traffic(self) -> Traffic:
+        """Before `close`, it raises RuntimeError if the ledger grows while it is read."""
         return self._ledger.traffic()
 
     def _hand(

@@ -63,9 +63,13 @@ class Monitor:
         self._open_listeners()
 
     def supervise(
-        self, caller: Caller, outcome: Callable[..., Outcome], parent: "Monitor | None"
+        self,
+        caller: Caller,
+        outcome: Callable[..., Outcome],
+        parent: "Monitor | None",
+        tick: Callable[[], None],
     ) -> tuple[Outcome, "Traffic | None"]:
-        status, others, cpu, peak = self._wait(caller)
+        status, others, cpu, peak = self._wait(caller, tick)
         cpu = max(cpu, self.member.counted_cpu())
         self._was_full |= limits.is_full(self.member, self._limits)
         if self._limits.processes and others + 1 > self._limits.processes:
@@ -73,14 +77,22 @@ class Monitor:
         self.nested.close()
         if self._gateway and not self._end:
             self._gateway.deliver()
-        traffic = self._gateway.close() if self._gateway else None
-        for primitive, instances in traffic.used.items() if traffic else ():
-            self.usage.named[primitive] |= instances
+        if self._gateway:
+            self._gateway.close()
+        traffic = self.traffic()
         if parent:
             parent.absorb(self, cpu + self.nested.cpu_of_ended)
         return outcome(
             *self._verdict(status), limit=self._limit, cpu_seconds=round(cpu, 3), peak_memory=peak
         ), traffic
+
+    def traffic(self) -> "Traffic | None":
+        """The gateway's so far. What it has reached is entered in `usage`."""
+        traffic = self._gateway.traffic() if self._gateway else None
+        with self._lock:
+            for primitive, instances in traffic.used.items() if traffic else ():
+                self.usage.named[primitive] |= instances
+        return traffic
 
     def absorb(self, child: "Monitor", cpu: float) -> None:
         """What is the child's own runtime may be a use of this run's grant."""
@@ -156,7 +168,9 @@ class Monitor:
         else:
             os.close(descriptor)
 
-    def _wait(self, caller: Caller) -> tuple[int | None, int, float, int | None]:
+    def _wait(
+        self, caller: Caller, tick: Callable[[], None]
+    ) -> tuple[int | None, int, float, int | None]:
         """The command's wait status, how many others were left, CPU time and peak memory."""
         control, asker = self._cell.control, caller.descriptor()
         waiting = select.poll()
@@ -194,6 +208,7 @@ class Monitor:
                 next_switch = now + SWITCH_SECONDS - 0.01
                 if reason := self._stop_reason():
                     self._stop(End("killed", reason))
+                tick()
 
     def _ending(self, said: list[Record]) -> tuple[int | None, int, float, int | None]:
         if not said:

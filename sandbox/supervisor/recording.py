@@ -117,6 +117,23 @@ def started(base: Record, plan: Plan, inherited: Reach) -> Record:
     )
 
 
+def so_far(start: Record, plan: Plan, now: Ending) -> Record:
+    """What a live run has done. It is shown to an operator, and never signed."""
+    usage, traffic = now.usage, now.traffic
+    used, folded = _used(plan, usage) if now.traced else (None, [])
+    denied = usage.denied.listed() + (traffic.denied if traffic else [])
+    return start.model_copy(
+        update={
+            "used": None if used is None else sorted(used),
+            "instances": start.instances if used is None else _instances(plan, usage, used),
+            "denied": _listed(denied, now.traced),
+            "destinations": traffic.destinations if traffic else [],
+            "spend": now.spend,
+            "trace": start.trace.model_copy(update={"folded": folded}),
+        }
+    )
+
+
 def ended(start: Record, plan: Plan, outcome: Outcome, ending: Ending) -> Record:
     usage, traffic = ending.usage, ending.traffic
     after = aftermath(plan.files, plan.resolver)

@@ -47,10 +47,18 @@ class Resources:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
+    def keep_index_up(self) -> None:
+        if self.store.is_index_due:
+            self.store.is_index_due = False
+            from sandbox.record import index
+
+            index.keep_up(self.store)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         """Every run must have ended."""
         self.pool.close()
+        self.keep_index_up()
         self.store.close()

@@ -25,18 +25,19 @@ from sandbox.policy.decision import Decision
 from sandbox.record.certificates import Certifier, RunKey
 from sandbox.record.envelope import Envelope, digest
 from sandbox.record.model import Child, Outcome, Record
-from sandbox.supervisor import limits, preparing, recording
+from sandbox.supervisor import limits, narration, preparing, recording
 from sandbox.supervisor.admission import Admission, Ceiling, Parent
 from sandbox.supervisor.callers import Caller
 from sandbox.supervisor.monitor import Monitor
 from sandbox.supervisor.nested import NestedRuns
+from sandbox.supervisor.progress import Publisher
 from sandbox.supervisor.request import Request, Result
 from sandbox.supervisor.resources import Resources
 from sandbox.supervisor.shortages import shortage
-from sandbox.supervisor.summary import alarms, summary
+from sandbox.supervisor.summary import DeniedBelow, alarms, summary
 
 if TYPE_CHECKING:
-    from sandbox.gateway.server import Gateway
+    from sandbox.gateway.server import Gateway, Traffic
 
 REFUSED = 125
 
@@ -69,6 +70,7 @@ class Run:
         self._admission = Admission(request, supervisor.home, above, ceiling)
         self._secrets = secret_values(request.environ)
         self._entered: int | None = None
+        self.denied_below = DeniedBelow()
         self.plan: Plan
         self.budget: Budget
         self.monitor: Monitor
@@ -102,12 +104,21 @@ class Run:
             # More are made once it has ended, so that a short command has the cores to itself.
             self.supervisor.pool.prepare(1)
             above = self.parent.monitor if self.parent else None
-            outcome, traffic = self.monitor.supervise(self._caller, self._outcome, above)
-            ending = recording.Ending(
-                self.monitor.usage, self.traces, traffic, self.budget.spend(), self.nested.children
+            progress = Publisher(self.supervisor.state, self.id, lambda: self._so_far(start))
+            cleanup.callback(progress.close)
+            outcome, traffic = self.monitor.supervise(
+                self._caller, self._outcome, above, progress.tick
             )
+            ending = self._ending(traffic)
             later.enter_context(teardown.pop_all())
             return self._finish(recording.ended(start, self.plan, outcome, ending))
+
+    def _ending(self, traffic: "Traffic | None") -> recording.Ending:
+        usage, spend = self.monitor.usage, self.budget.spend()
+        return recording.Ending(usage, self.traces, traffic, spend, self.nested.children)
+
+    def _so_far(self, start: Record) -> Record:
+        return recording.so_far(start, self.plan, self._ending(self.monitor.traffic()))
 
     def _start(self, stdio: list[int], cleanup: ExitStack, teardown: ExitStack) -> Record:
         supervisor, admission, pool = self.supervisor, self._admission, self.supervisor.pool
@@ -208,6 +219,7 @@ class Run:
             self.decision.admit(store, self.id)
             entered = store.begin_run(sealed)
         self._entered = entered
+        narration.planned(start, self.decision.reasons, self._secrets)
         return start
 
     def _inherited(self) -> Reach:
@@ -241,7 +253,9 @@ class Run:
     def _refuse(self, refusal: Refused) -> Result:
         code = refusal.exit_code if isinstance(refusal, NotRunnable) else REFUSED
         reason = storable(str(refusal))
-        sealed = self.key.seal(self._base(self._outcome("refused", code, reason[:8192])))
+        refused = self._base(self._outcome("refused", code, reason[:8192]))
+        narration.ended(refused, self._secrets)
+        sealed = self.key.seal(refused)
         try:
             self._store(sealed)
         except Refused:
@@ -250,8 +264,14 @@ class Run:
 
     def _finish(self, record: Record) -> Result:
         sealed, code = self.key.seal(record), record.outcome.exit_code or 0
+        narration.ended(record, self._secrets)
+        above = self.parent
+        while above:
+            above.denied_below.add(record)
+            above = above.parent
         # A closed pipe ends a plain command in silence.
-        said, alarm = "" if code == 128 + signal.SIGPIPE else summary(record), alarms(record)
+        said = "" if code == 128 + signal.SIGPIPE else summary(record, self.denied_below)
+        alarm = alarms(record)
         try:
             self._store(sealed)
             if record.breaches:

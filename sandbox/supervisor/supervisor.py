@@ -46,6 +46,7 @@ class Supervisor(Resources):
                 os.sched_yield()
         self.pool.prepare()
         (parent or self).certifier.prepare()
+        self.keep_index_up()
 
     def _result_for(
         self, link: socket.socket, parent: Run | None, share: Share, later: ExitStack
