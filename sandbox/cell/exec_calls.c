@@ -91,8 +91,9 @@ static bool move_in(const struct call *call, struct blank *blank, struct place *
         return false;
     if (!blank->used_at) {
         char spare[PATH_MAX];
-        format(spare, sizeof spare, "%s/blank-%d", plan.private, (int)(blank - blanks));
         blank->has_spare_name =
+            plan.private &&
+            format(spare, sizeof spare, "%s/blank-%d", plan.private, (int)(blank - blanks)) &&
             linkat(AT_FDCWD, link_to(file).path, AT_FDCWD, spare, AT_SYMLINK_FOLLOW) == 0;
         close(blank->file);
         blank->file = open(link_to(file).path, O_PATH | O_CLOEXEC);
@@ -152,7 +153,7 @@ long on_exec(const struct call *call) {
     if (found && verdict.refused & READ)
         return -EACCES;
     if (blank_count && S_ISREG(found) && found & 0111 && may(&verdict, READ | WRITE | EXECUTE) &&
-        !is_own_place(&verdict) && !has_rule_to_read(&verdict) && !is_claimed(&place.status))
+        !has_rule_to_read(&verdict) && !is_claimed(&place.status))
         give_a_rule(call, &place);
     if (!is_first && found && plan.counts_execs)
         emit_now((struct record){.kind = "count"}, -1, true);

@@ -73,6 +73,7 @@ def _shown(files: Files) -> Iterable[str]:
     """Where what may not be read is there all the same, as it would be with mounts."""
     view = files.view
     yield from (*SYSTEM, "/proc", "/dev")
+    yield from [view.project] if view.project and files.shows_project else []
     for path in view.fences:
         if any(view.rights(above) & VISIBLE for above in paths.ancestors(path)):
             yield path

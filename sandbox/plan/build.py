@@ -29,10 +29,10 @@ from sandbox.plan import (
 )
 from sandbox.plan.command import Command
 from sandbox.plan.fences import Given
-from sandbox.plan.files import Files, assemble, named_allowances
+from sandbox.plan.files import Files, assemble, holds_project, named_allowances
 from sandbox.plan.layout import DEVICES, PROC_FACTS, lay_out
 from sandbox.plan.model import Host, Invocation, Plan
-from sandbox.plan.mounting import OWN, PLAIN, TMP, Mounting, pinned
+from sandbox.plan.mounting import LOOKS_ABSENT, OWN, PLAIN, TMP, Mounting, pinned
 from sandbox.plan.private import Private
 from sandbox.plan.profiles import user_folder
 from sandbox.plan.resolve import Resolver
@@ -249,6 +249,8 @@ def _places(
             landlock=bool(host.landlock_abi),
             scratch=attributes,
         )
+        if holds_project(grant) and mounting.at(resolver.project).kind == "blank":
+            resolver.warnings.append(LOOKS_ABSENT)
         if mounting.at(call.cwd).kind == "mask":
             raise Refused(f"the working directory {call.cwd} is hidden; start somewhere else")
         etc = {path: text for path, text in private.made_up_etc().items() if mounting.is_ours(path)}

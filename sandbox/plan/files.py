@@ -1,5 +1,6 @@
 """Turns a grant's file primitives, a runtime and the fences around them into a View."""
 
+import os
 import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -59,6 +60,8 @@ class Files:
     entry: str | None = None
     # Whether a cell holds `table`. If none does, only what was there at launch is guarded.
     held_by_name: bool = False
+    # Whether what is not granted in the project can be found, so that it does not pass for absent.
+    shows_project: bool = False
 
     def is_of_kind(self, one: Allowance) -> bool:
         """Whether `true` under its primitive would give this path too."""
@@ -153,6 +156,8 @@ def assemble(
     fences = survey.fences + [fence for new in creates if (fence := guards.guard_at(new, WRITE))]
     fences += [freeze(path, p.SELF_GRANT) for path in redacted]
     fences += names.fences
+    shows_project = _shows_project(grant, resolver, trees)
+    fences += _hidden_folders(resolver, survey, parent) if shows_project else []
     allowances = [*granted, *runtime.allowances]
     view = View(allowances, fences, resolver.zone, parent.view if parent else None)
     opened = [*(one.path for one in allowances), *survey.repositories]
@@ -176,7 +181,31 @@ def assemble(
     redacted = {path: text for path, text in redacted.items() if view.rights(path) & READ}
     made = parent.made if parent else set()
     table = table_of(guards)
-    return Files(view, granted, runtime, surveyor, survey, guards, table, creates, redacted, made)
+    files = Files(view, granted, runtime, surveyor, survey, guards, table, creates, redacted, made)
+    files.shows_project = shows_project
+    return files
+
+
+def holds_project(grant: Grant) -> bool:
+    return any(one in grant.primitives for one in (p.READ_PROJECT, p.WRITE_PROJECT, p.REPOSITORY))
+
+
+def _shows_project(grant: Grant, resolver: Resolver, trees: list[str]) -> bool:
+    """Not if root's child, having no capabilities, could then not reach its own grant."""
+    passed = {above for tree in trees for above in paths.ancestors(tree)}
+    found = map(disk.status_of, filter(resolver.in_project, passed)) if os.geteuid() == 0 else ()
+    is_shut = any(one and one.st_uid and not one.st_mode & stat.S_IXOTH for one in found)
+    return holds_project(grant) and not is_shut
+
+
+def _hidden_folders(resolver: Resolver, survey: Survey, parent: Files | None) -> list[Fence]:
+    """Those in the project that no grant reaches. Not even the names in them may be found."""
+    inherited = [one for some in parent.view.fences.values() for one in some] if parent else []
+    return [
+        fence
+        for fence in dict.fromkeys((*survey.elsewhere, *inherited))
+        if fence.rights & READ and resolver.in_project(fence.path) and disk.is_folder(fence.path)
+    ]
 
 
 def _guards(

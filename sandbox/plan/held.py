@@ -13,6 +13,7 @@ from sandbox.linux.rights import CHANGE, DELETE, EXECUTE, READ, WRITE
 from sandbox.plan.files import GIT_DIRECTORY, GUARDED, Files, plain_primitive
 from sandbox.plan.resolve import UNIX, Resolver
 from sandbox.plan.view import DENY, Allowance, Fence
+from sandbox.record.model import PROJECT_METADATA
 
 Held = dict[str, set[str]]
 
@@ -106,6 +107,9 @@ def weaknesses(tier: str, abi: int, files: Files) -> list[str]:
         found.append(
             f"{lack}: a Unix socket that appears in a writable folder during the run can be reached"
         )
+    project = files.view.project
+    if tier == "full" and project and not files.view.rights(project) & READ:
+        found += [PROJECT_METADATA] if abi and files.shows_project else []
     if tier == "landlock":
         found += [
             "file metadata is visible everywhere: existence, size, times, owner and link targets",

@@ -59,6 +59,9 @@ def lay_out(
         for path in mounting.mounts:
             if paths.parent(path) == TMP:
                 regions[path], own[path] = view.rights(path), False
+    if mounting and mounting.shown_project:
+        # Only Landlock refuses there, so no right may flow in from above.
+        regions[mounting.shown_project] = view.rights(mounting.shown_project)
     if not mounting:
         # The system's libraries keep a rule of their own, even below a folder that has none.
         for path in view.allowances:
@@ -81,7 +84,7 @@ def lay_out(
         regions[path] = view.rights(path)
         brokered[path] = READ
         rules = [rule for rule in rules if rule[0] != path]
-    rules += _rules_beside_holes(files, regions, carved) if not mounting else []
+    rules += _rules_beside_holes(files, regions, carved)
 
     foreign = files.survey.foreign if os.geteuid() == 0 and abi else {}
     for path, rights in regions.items() if foreign else ():
@@ -99,7 +102,7 @@ def lay_out(
         brokered=brokered if any(brokered.values()) else {},
         pinned=frozenset(pinned(files)),
         foreign=foreign,
-        blank_programs=() if mounting else tuple(builds[:4]),
+        blank_programs=tuple(builds[:4]),
     )
 
 

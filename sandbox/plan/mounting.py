@@ -24,6 +24,10 @@ from sandbox.plan.view import nearest
 
 OWN = ("/proc", "/dev", PRIVATE)
 TMP = "/tmp"
+LOOKS_ABSENT = (
+    "on this host what is not granted in the project looks absent, and a program such as git may "
+    'act on that; grant {"read.file.project": true}'
+)
 PLAIN = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV
 
 
@@ -66,6 +70,7 @@ class Mounting:
         self.mounts: dict[str, Mount] = {"/": EMPTY}
         self.steps: list[Step] = []
         links = resolver.links | _system_folders()[1]
+        self.shown_project = resolver.zone if landlock and files.shows_project else None
         self._known = set(self._known_folders() if landlock else ())
         borders = {*self._view.regions, *self._known, *filter(None, [resolver.zone])}
         borders |= {path for path in self._view.fences if self._is_known(path)}
@@ -102,6 +107,7 @@ class Mounting:
         """What is not granted in these can be found and not used, so trying is a denial."""
         resolver = self._resolver
         yield from _system_folders()[0]
+        yield from filter(None, [self.shown_project])
         if "git" in self._files.runtime.profiles and self._view.rights(f"{resolver.project}/.git"):
             found = git.directories(resolver.project)
             yield from (one for one in found if resolver.sees(one) and not resolver.in_project(one))
@@ -118,8 +124,8 @@ class Mounting:
     def _wanted(self, path: str) -> Mount:
         rights = self._view.rights(path)
         if not rights & VISIBLE:
-            is_fenced = self._view.fence(path, READ) or self._resolver.in_project(path)
-            if is_fenced or not self._is_known(path):
+            is_hidden = self._resolver.in_project(path) and not self.shown_project
+            if is_hidden or self._view.fence(path, READ) or not self._is_known(path):
                 return EMPTY
         attributes = PLAIN if rights & CHANGE else PLAIN | MOUNT_ATTR_RDONLY
         if not (self._landlock or rights & EXECUTE):

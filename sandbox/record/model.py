@@ -6,6 +6,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 RECORD_SCHEMA = "sandbox/record/v1"
 CERTIFICATE_SCHEMA = "sandbox/certificate/v1"
+# The weakness of a run that may read only a part of the project. Reading it all shows more.
+PROJECT_METADATA = (
+    "file metadata is visible in the whole project: existence, size, times, owner and link targets"
+)
 
 Status = Literal["exited", "signalled", "timeout", "limit", "killed", "refused", "interrupted"]
 

@@ -118,10 +118,17 @@ class Events:
             recorder.change(place, WRITE, "replace")
         elif kind == "unnamed":
             recorder.change(place._replace(path=f"{path}/(unnamed)", mode=0), WRITE, "replace")
-        elif kind == "mkdir" and not (place.mode and (plan.layout.is_own(path) or plan.sees(path))):
+        elif kind == "mkdir" and not (place.mode and self._is_found(path)):
             recorder.change(place, WRITE, "folder")
         elif kind == "mkdir" and self._usage.notes:
             self._usage.notes.looked_at.add(path)
+
+    def _is_found(self, path: str) -> bool:
+        plan = self._plan
+        is_shown = plan.files.shows_project and plan.resolver.in_project(path)
+        return (
+            plan.layout.is_own(path) or plan.sees(path) or (is_shown and plan.resolver.sees(path))
+        )
 
     def _settle(self, folder: str, path: str) -> None:
         plan = self._plan

@@ -11,7 +11,7 @@ from sandbox.grant import primitives as p
 from sandbox.grant.instances import ALL
 from sandbox.linux.rights import EXECUTE, READ, VISIBLE, WRITE
 from sandbox.plan import disk, programs
-from sandbox.plan.files import plain_primitive
+from sandbox.plan.files import holds_project, plain_primitive
 from sandbox.plan.model import Plan
 from sandbox.plan.mounting import TMP, is_own
 from sandbox.plan.runtime import is_system
@@ -231,8 +231,15 @@ class Recorder:
         if right == READ or "__pycache__" in path:
             is_secret = fence is not None and fence.primitive != p.SELF_GRANT
             routine = routine or self._is_habit(path, by_home=by_home, exactly=is_secret)
+        if right == READ and self._matters(path):
+            routine = False
         ledger = self._usage.routine if routine else self._usage.denied
         ledger.add(primitive, resolver.shown(path), layer or self._layer(path, right), fix, hint)
+
+    def _matters(self, path: str) -> bool:
+        """A program acts on what it finds in the project, so no refused read there is routine."""
+        is_in_project = holds_project(self._plan.grant) and self._resolver.in_project(path)
+        return is_in_project and bool(mode_at(self._plan, path))
 
     def _is_habit(self, path: str, *, by_home: bool = False, exactly: bool = False) -> bool:
         """A `~` pattern is for look-ups under the child's HOME, not for the real one by name."""
