@@ -12,7 +12,9 @@ import h11
 
 from sandbox.base.shares import Share
 from sandbox.errors import Refused
+from sandbox.gateway.checkpoint import Asker, Checkpoint
 from sandbox.gateway.ledger import Ledger, Traffic
+from sandbox.gateway.live_grant import LiveGrant
 from sandbox.gateway.metering.budget import Budget
 from sandbox.gateway.metering.meter import Meter
 from sandbox.gateway.problems import Problem
@@ -52,9 +54,14 @@ class Gateway:
         budget: Budget,
         share: Share,
         on_forbidden: Callable[[str], None],
+        live: LiveGrant | None = None,
+        asker: Asker | None = None,
     ) -> None:
         grant = routes.grant or Grant("", {})
         self._ledger, self._share = Ledger(), share
+        self._connections: dict[asyncio.Task[None], Link] = {}
+        live = live or LiveGrant(grant)
+        self._checkpoint = Checkpoint(live, asker, self._ledger, self._connections)
         self._services: dict[str, ServiceListener] = {}
         grants = grant, routes.observed or grant
         for listener in routes.listeners:
@@ -70,7 +77,6 @@ class Gateway:
                     self._ledger,
                 )
         self._listening: dict[Link, Listener] = {}
-        self._connections: dict[asyncio.Task[None], Link] = {}
         self._closing = asyncio.Event()
         self._lock, self._is_closed = threading.Lock(), False
         with ExitStack() as cleanup:
@@ -84,7 +90,9 @@ class Gateway:
             self._loop = self._links.loop
             cleanup.callback(self._loop.close)
             self._dial = Dialer(environ, self._links)
-            self._egress = Egress(grant, routes.observed, self._ledger, self._dial)
+            self._egress = Egress(
+                grant, routes.observed, self._ledger, self._dial, self._checkpoint
+            )
             self._thread = threading.Thread(target=self._run, name="sandbox-gateway", daemon=True)
             self._thread.start()
             self._cleanup = cleanup.pop_all()
@@ -213,7 +221,7 @@ class Gateway:
 
     async def _pass_through(self, listener: Listener, link: Link) -> None:
         if listener.kind == "unix":
-            tally = self._egress.admit_socket(listener.target)
+            tally = await self._egress.admit_socket(listener.target)
             far = await self._dial.connect_unix(listener.target)
         else:
             target = endpoints.parse(listener.target)

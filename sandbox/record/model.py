@@ -142,6 +142,24 @@ class Governance(Part):
     active_policy: str | None = None
 
 
+class ClosedFlow(Part):
+    """A flow of the policy that took effect in this run's tree. `cause` is the read behind it."""
+
+    name: str
+    at: str
+    cause: str
+    closed: dict[str, list[str]]
+    asks: bool = False
+
+
+class Revocation(Part):
+    """What an operator took from this run, and from those below it."""
+
+    at: str
+    closed: dict[str, list[str]]
+    reason: str = ""
+
+
 class Child(Part):
     """A nested run, and the digest of its record's body."""
 
@@ -178,6 +196,8 @@ class Record(Part):
     breaches: list[Breach] = []
     destinations: list[Destination] = []
     spend: Spend | None = None
+    flows: list[ClosedFlow] = []
+    revoked: list[Revocation] = []
     trace: Trace
     terms: Terms
     governance: Governance

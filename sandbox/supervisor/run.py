@@ -28,6 +28,7 @@ from sandbox.record.model import Child, Outcome, Record
 from sandbox.supervisor import limits, narration, preparing, recording
 from sandbox.supervisor.admission import Admission, Ceiling, Parent
 from sandbox.supervisor.callers import Caller
+from sandbox.supervisor.live_reach import LiveReach
 from sandbox.supervisor.monitor import Monitor
 from sandbox.supervisor.nested import NestedRuns
 from sandbox.supervisor.progress import Publisher
@@ -73,6 +74,7 @@ class Run:
         self.denied_below = DeniedBelow()
         self.plan: Plan
         self.budget: Budget
+        self.live: LiveReach
         self.monitor: Monitor
 
     @property
@@ -106,12 +108,17 @@ class Run:
             above = self.parent.monitor if self.parent else None
             progress = Publisher(self.supervisor.state, self.id, lambda: self._so_far(start))
             cleanup.callback(progress.close)
-            outcome, traffic = self.monitor.supervise(
-                self._caller, self._outcome, above, progress.tick
-            )
+
+            def tick() -> None:
+                self.live.obey_orders()
+                progress.tick()
+
+            outcome, traffic = self.monitor.supervise(self._caller, self._outcome, above, tick)
             ending = self._ending(traffic)
             later.enter_context(teardown.pop_all())
-            return self._finish(recording.ended(start, self.plan, outcome, ending))
+            return self._finish(
+                recording.ended(self.live.recorded(start), self.plan, outcome, ending)
+            )
 
     def _ending(self, traffic: "Traffic | None") -> recording.Ending:
         usage, spend = self.monitor.usage, self.budget.spend()
@@ -146,6 +153,9 @@ class Run:
         self.budget = Budget(
             plan.grant.limits, self.parent.budget if self.parent else decision.account
         )
+        above = self.parent.live if self.parent else None
+        self.live = LiveReach(self.id, self.decision, supervisor.store, above)
+        cleanup.callback(self.live.obey_orders)
         gateway = self._gateway(cleanup)
         cleanup.callback(decision.release, supervisor.store, self.id)
 
@@ -203,6 +213,7 @@ class Run:
             budget=self.budget,
             share=self.share,
             on_forbidden=trip,
+            live=self.live.grant,
         )
         cleanup.callback(gateway.close)
         self._secrets = (*self._secrets, *gateway.secrets)

@@ -1,5 +1,8 @@
 """Decides which destinations a grant reaches. A name is looked up once, and only if granted."""
 
+from dataclasses import replace
+
+from sandbox.gateway.checkpoint import Checkpoint
 from sandbox.gateway.ledger import Ledger, Tally
 from sandbox.gateway.problems import Problem
 from sandbox.gateway.transport.dialer import Dialer, Way
@@ -24,6 +27,10 @@ class Reach:
             return SIGNING
         return WORLD if WORLD in self._grant.primitives and endpoints.is_public(endpoint) else None
 
+    def plus(self, endpoint: str) -> "Reach":
+        more = {ENDPOINT: (*self._grant.instances(ENDPOINT), endpoint)}
+        return Reach(replace(self._grant, primitives={**self._grant.primitives, **more}))
+
     def admits(self, address: str, port: int) -> bool:
         """Whether a granted name may lead to this address."""
         endpoint = endpoints.join(address, port)
@@ -31,22 +38,36 @@ class Reach:
 
 
 class Egress:
-    def __init__(self, grant: Grant, observed: Grant | None, ledger: Ledger, dial: Dialer) -> None:
+    def __init__(
+        self,
+        grant: Grant,
+        observed: Grant | None,
+        ledger: Ledger,
+        dial: Dialer,
+        checkpoint: Checkpoint,
+    ) -> None:
         self._enforced = Reach(grant)
         self._asked = Reach(observed or grant)
         self._ledger = ledger
-        self._dial = dial
+        self._dial, self._checkpoint = dial, checkpoint
+        # What a person has let through at some time, which is then no finding of observe mode.
+        self._answered: set[str] = set()
 
     async def admit(self, host: str, port: int, scheme: str = "https") -> tuple[Way, Tally]:
         """The checked way to a normalised host. Raises Problem, and notes a denial."""
         host = self._local_alias(host, port)
         endpoint = endpoints.join(host, port)
-        if self._enforced.primitive(endpoint) is None:
+        self._checkpoint.leave()
+        if (reach := await self._enter(endpoint, self._enforced)) is None:
             raise self._ledger.deny(ENDPOINT, endpoint, fix={ENDPOINT: [endpoint]})
         found = await self._dial.resolve(host)
-        addresses = tuple(address for address in found if self._enforced.admits(address, port))
-        if found and not addresses:
-            raise self._deny_private(endpoint, found[0], port)
+        if found and not any(reach.admits(address, port) for address in found):
+            reach = await self._enter(endpoints.join(found[0], port), reach)
+            if reach is None:
+                raise self._deny_private(endpoint, found[0], port)
+        addresses = tuple(address for address in found if reach.admits(address, port))
+        places = (endpoints.join(address, port) for address in addresses)
+        await self._checkpoint.leads_to(ENDPOINT, places, endpoint)
         by_name = not endpoints.is_address(host) and host != endpoints.LOCALHOST
         for address in addresses if by_name else ():
             if not endpoints.is_public(private := endpoints.join(address, port)):
@@ -60,9 +81,23 @@ class Egress:
             self._ledger.weaken(PROXY_RESOLVES)
         return Way(host, port, addresses, proxy), tally
 
-    def admit_socket(self, path: str) -> Tally:
+    async def admit_socket(self, path: str) -> Tally:
         """Counts a connection to a Unix listener, which exists only because it is granted."""
-        return self._tally(endpoints.UNIX + path)
+        endpoint = endpoints.UNIX + path
+        is_agent = self._enforced.primitive(endpoint) == SIGNING
+        instance, held = (path, [SIGNING]) if is_agent else (endpoint, [ENDPOINT])
+        await self._checkpoint.enter(instance, instance, held, held)
+        return self._tally(endpoint)
+
+    async def _enter(self, endpoint: str, reach: Reach) -> Reach | None:
+        """What this connection may reach, if that includes `endpoint` or a person adds it."""
+        held = [ENDPOINT] if reach.primitive(endpoint) else []
+        if not await self._checkpoint.enter(endpoint, endpoint, [ENDPOINT], held):
+            return None
+        if held:
+            return reach
+        self._answered.add(endpoint)
+        return reach.plus(endpoint)
 
     def _local_alias(self, host: str, port: int) -> str:
         """The granted spelling of this machine, if the request used another."""
@@ -88,7 +123,7 @@ class Egress:
     def _use(self, primitive: str, instance: str) -> None:
         self._ledger.use(primitive, instance)
         endpoint = endpoints.UNIX + instance if primitive == SIGNING else instance
-        if self._asked.primitive(endpoint) is None:
+        if self._asked.primitive(endpoint) is None and endpoint not in self._answered:
             self._ledger.observe(primitive, instance, {primitive: [instance]})
 
     def _deny_private(self, endpoint: str, address: str, port: int) -> Problem:
