@@ -37,11 +37,15 @@ def trust_options(command: Command) -> Command:
     default=".",
     help="Where relative outputs start. The default is the current folder.",
 )
-@click.option("--alone", is_flag=True, help="Do not ask for the records of nested runs.")
+@click.option(
+    "--alone",
+    is_flag=True,
+    help="Do not ask for the records of nested runs, or the rest of an export.",
+)
 @click.option(
     "--require-manifest",
     is_flag=True,
-    help="Fail for each record that no export's manifest lists.",
+    help="Fail unless the files given are whole exports.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the verdicts as JSON.")
 def command(
@@ -62,9 +66,13 @@ def command(
     from sandbox.review.trust import Trust
     from sandbox.review.verification import Verifier
 
+    if require_manifest and not paths:
+        raise click.UsageError("--require-manifest is for exports; name their folders")
     keys = Trust.of(trust, anyone=anyone)
-    verifier = Verifier(keys, project=project if outputs else None, alone=alone)
-    verdicts = verifier.verify(paths, require_manifest=require_manifest)
+    verifier = Verifier(
+        keys, project=project if outputs else None, alone=alone, require_manifest=require_manifest
+    )
+    verdicts = verifier.verify(paths)
     ok = not any(verdict.problems for verdict in verdicts)
     if as_json:
         results = [verdict.as_json() for verdict in verdicts]

@@ -1,19 +1,15 @@
 """What `runs` and `spend` print and export."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
-from urllib.parse import quote
 
 from sandbox.base import documents
-from sandbox.base.outputs import Output, make_folder
-from sandbox.record.envelope import digest
+from sandbox.base.outputs import make_folder
 from sandbox.record.keys import launcher_key
 from sandbox.record.model import Record
 from sandbox.record.state import state_folder
-from sandbox.review import queries, stored
-from sandbox.review.manifests import Manifest
+from sandbox.review import manifests, queries, stored
 from sandbox.review.queries import Filters
 from sandbox.review.stored import StoredRun
 from sandbox.review.words import columns, command_line, ending, moment, shortened, targets
@@ -78,21 +74,12 @@ def spend_table(by: str, rows: list[dict[str, Any]], total: dict[str, Any]) -> l
 
 
 def export(runs: Iterable[StoredRun], folder: str) -> int:
-    """Writes `ID.json` for each run that is over, then the manifest, and returns how many."""
+    """Writes each run that is over, and returns how many."""
     make_folder(folder, "--export")
-    manifest = Manifest(folder, launcher_key(state_folder())) if stored.has_store() else None
-    written = 0
-    for run in runs:
-        if manifest and not run.live:
-            run_id = record_of(run).id
-            path = os.path.join(folder, f"{quote(run_id, safe='')}.json")
-            content = json.dumps(run.envelope, indent=1).encode() + b"\n"
-            Output(path, "--export", displaces=True).write(content)
-            manifest.runs[run_id] = digest(run.envelope["body"])
-            written += 1
-    if manifest:
-        manifest.write()
-    return written
+    if not stored.has_store():
+        return 0
+    ended = ((record_of(run).id, run.envelope) for run in runs if not run.live)
+    return manifests.export(ended, folder, launcher_key(state_folder()))
 
 
 def _row(run: StoredRun, record: Record) -> list[str]:

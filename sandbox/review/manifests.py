@@ -1,59 +1,83 @@
-"""The signed list of the records that were exported to a folder, so that a removed one shows."""
+"""An export, and the signed manifest that shows when a run was removed from it.
+
+Scripts read every file of an export as a record, so the manifest is no file. Each record carries
+its own entry, which names the next run, and the last names the first. No run can leave that ring
+unless every other file is edited too.
+"""
 
 import json
 import os
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
-from sandbox.base.clock import stamp
+from sandbox.base import documents
 from sandbox.base.outputs import Output
 from sandbox.errors import Refused, Unverified
-from sandbox.record.acts import user
-from sandbox.record.envelope import Key, unseal
+from sandbox.record.envelope import Envelope, Key, digest, is_envelope, unseal
 
 MANIFEST_SCHEMA = "sandbox/manifest/v1"
-# It does not end in .json, so `FOLDER/*.json` is only records. The rest is its key's fingerprint,
-# so many machines can export to one folder.
-_NAME = "MANIFEST-"
-MAX_BYTES = 2**28
+_MANIFEST = "manifest"
 
 
-class Manifest:
-    """Takes over what an earlier export listed, so that a later one does not hide a removal."""
-
-    def __init__(self, folder: str, key: Key) -> None:
-        path = os.path.join(folder, _NAME + key.fp.removeprefix("sha256:"))
-        self._file, self._key = Output(path, "--export", displaces=True), key
-        self.runs: dict[str, str] = {}
-        if (earlier := self._file.read(MAX_BYTES)) is not None:
-            try:
-                body, signer = unseal(parse(earlier), "it")
-                if signer != key.pub:
-                    raise Unverified("another key signed it")
-                self.runs = listed_in(body)
-            except Unverified as error:
-                raise Refused(f"--export: {path} was changed ({error}); use a new folder") from None
-
-    def write(self) -> None:
-        body = {"schema": MANIFEST_SCHEMA, "at": stamp(), "user": user(), "runs": self.runs}
-        self._file.write(json.dumps(self._key.sign(body), indent=1).encode() + b"\n")
+class Listing(NamedTuple):
+    run: str
+    next: str
+    signer: str
 
 
-def is_manifest(path: str) -> bool:
-    name = os.path.basename(path).upper()
-    return name.startswith(_NAME) and len(name) == len(_NAME) + 16 and name[len(_NAME) :].isalnum()
+def listing_of(record: Envelope) -> Listing | None:
+    """None if it was not exported, or by the first release. Raises Unverified."""
+    if _MANIFEST not in record:
+        return None
+    entry, signer = unseal(record[_MANIFEST], "its manifest")
+    if not isinstance(entry, dict) or entry.get("schema") != MANIFEST_SCHEMA:
+        raise Unverified(f"its manifest is not a {MANIFEST_SCHEMA}")
+    if entry.get("digest") != digest(record["body"]):
+        raise Unverified("it is not the record that was exported")
+    return Listing(str(entry.get("run")), str(entry.get("next")), signer)
 
 
-def parse(raw: bytes) -> Any:
-    """A manifest may be far larger than any other document."""
-    try:
-        return json.loads(raw)
-    except (ValueError, RecursionError):
-        raise Unverified("the manifest is not valid JSON") from None
+def export(records: Iterable[tuple[str, Envelope]], folder: str, key: Key) -> int:
+    """Writes `ID.json` for each, and returns how many. It adds them to this key's ring there."""
+    earlier = {one.run: one.next for one in _listings(folder) if one.signer == key.pub}
+    written = set()
+    for run_id, record in records:
+        _write(_file(folder, run_id), record)
+        written.add(run_id)
+    # A run that is gone stays named, so that exporting again does not hide its removal.
+    ring = sorted({*written, *earlier, *earlier.values()})
+    for run_id, following in zip(ring, ring[1:] + ring[:1], strict=True):
+        if run_id in written or earlier.get(run_id, following) != following:
+            file = _file(folder, run_id)
+            record = _read(file)
+            entry = {"run": run_id, "digest": digest(record["body"]), "next": following}
+            _write(file, record | {_MANIFEST: key.sign({"schema": MANIFEST_SCHEMA, **entry})})
+    return len(written)
 
 
-def listed_in(body: Any) -> dict[str, str]:
-    """The digest of each record's body, by its run's id."""
-    is_one = isinstance(body, dict) and body.get("schema") == MANIFEST_SCHEMA
-    if not is_one or not isinstance(body.get("runs"), dict):
-        raise Unverified(f"it is not a {MANIFEST_SCHEMA}")
-    return {run_id: str(digest) for run_id, digest in body["runs"].items()}
+def _listings(folder: str) -> Iterator[Listing]:
+    """What else the folder holds is left alone, and is for `verify` to judge."""
+    for name in os.listdir(folder):
+        with suppress(Refused, OSError):
+            listing = listing_of(_read(_file(folder, run_id := name.removesuffix(".json"))))
+            if listing and listing.run == run_id:
+                yield listing
+
+
+def _file(folder: str, run_id: str) -> Output:
+    return Output(
+        os.path.join(folder, f"{quote(run_id, safe='')}.json"), "--export", displaces=True
+    )
+
+
+def _read(file: Output) -> Envelope:
+    record: Any = documents.parse(file.read(documents.MAX_BYTES + 1) or b"null", "--export")
+    if not is_envelope(record):
+        raise Refused("--export: the folder changed while it was written; export again")
+    return dict(record)
+
+
+def _write(file: Output, record: Envelope) -> None:
+    file.write(json.dumps(record, indent=1).encode() + b"\n")

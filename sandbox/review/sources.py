@@ -8,7 +8,6 @@ from sandbox.base import documents
 from sandbox.base.text import printable
 from sandbox.errors import Refused
 from sandbox.record.envelope import is_envelope
-from sandbox.review import manifests
 from sandbox.review.progress import Advance, progress
 
 _OTHERS_FOLDERS = {".git", "node_modules"}
@@ -60,9 +59,6 @@ def find(path: str, *, strays: bool = False) -> Iterator[Found]:
         name = os.path.relpath(file, path) if is_folder else os.path.basename(file)
         return name.replace(os.sep, "/")
 
-    listing = [file for file in (*files, *others) if manifests.is_manifest(file)]
-    files, others = ([one for one in some if one not in listing] for some in (files, others))
-    yield from (_manifest(file, name_of(file)) for file in listing if strays)
     total = sum(os.path.getsize(file) for file in files if os.path.exists(file))
     with progress(f"Reading {printable(path)}", total, _BYTES_WORTH_A_BAR) as advance:
         for file in files:
@@ -79,16 +75,6 @@ def find_records(path: str) -> Iterator[tuple[str, Any]]:
         yield from found.records() or (
             [] if os.path.isdir(path) else [(found.place, found.document)]
         )
-
-
-def _manifest(path: str, name: str) -> Found:
-    try:
-        with open(path, "rb") as file:
-            return Found(path, path, name, manifests.parse(file.read(manifests.MAX_BYTES)), True)
-    except OSError as error:
-        raise Refused(f"cannot read {path}: {error.strerror}") from None
-    except Refused as damage:
-        return Found(path, path, name, None, True, str(damage))
 
 
 def _records_in(value: Any) -> Iterator[Any]:

@@ -164,6 +164,7 @@ def _spellings(term: str, absolute: str) -> Iterator[tuple[str, Sql]]:
         yield paths.join("~", paths.relative(absolute, home)), anywhere
     written = os.path.normpath(term)
     if written != absolute and written.partition("/")[0] not in (".", ".."):
-        yield written, anywhere
+        # `./src` is the one here. An older record names no project, and so could mean it.
+        yield written, Sql("project IS NULL") if term.startswith("./") else anywhere
     for project in paths.ancestors(absolute):
         yield paths.relative(absolute, project), Sql("project = ?", (project,))

@@ -14,7 +14,6 @@ from sandbox.record.state import state_folder
 from sandbox.record.store import PRUNE, Store
 from sandbox.review import checkpoints, manifests, stored
 from sandbox.review.checkpoints import CHECKPOINT_SCHEMA
-from sandbox.review.manifests import MANIFEST_SCHEMA
 from sandbox.review.sources import Found, find
 from sandbox.review.trust import Opened, Trust, open_record
 from sandbox.review.words import count, ending
@@ -49,19 +48,21 @@ class Verdict:
 class Verifier:
     """`project` is where relative outputs start; without it, outputs are not checked."""
 
-    def __init__(self, trust: Trust, *, project: str | None, alone: bool) -> None:
+    def __init__(
+        self, trust: Trust, *, project: str | None, alone: bool, require_manifest: bool = False
+    ) -> None:
         self._trust, self._project, self._alone = trust, project, alone
         self._verdicts: list[Verdict] = []
         self._digests: dict[str, set[str]] = {}
         self._parents: list[tuple[Verdict, list[Child]]] = []
         self._named_outputs = 0
-        self._may_be_listed = False
-        self._manifests: list[tuple[Verdict, dict[str, str]]] = []
+        self._listed: dict[str, tuple[Verdict, str]] = {}
+        self._unlisted: list[Verdict] = []
+        self._require_manifest = require_manifest
 
-    def verify(self, arguments: Sequence[str], *, require_manifest: bool = False) -> list[Verdict]:
+    def verify(self, arguments: Sequence[str]) -> list[Verdict]:
         """Files, folders and ids of stored runs; with none, the whole store."""
         sources: list[str | None] = [*arguments] or [None]
-        self._may_be_listed = bool(arguments)
         for argument in sources:
             first, named_before = len(self._verdicts), self._named_outputs
             if argument is None:
@@ -79,30 +80,22 @@ class Verifier:
         for verdict, children in self._parents:
             verdict.problems += filter(None, map(self._fault_of, children))
             verdict.children = len(children)
-        for verdict, listed in self._manifests:
-            verdict.problems += filter(None, map(self._fault_of_listed, listed.items()))
-        for verdict in self._unlisted() if require_manifest else ():
-            verdict.problems.append("no manifest lists it; `sandbox runs --export` writes one")
+        for verdict, following in self._listed.values():
+            if following not in self._listed:
+                verdict.problems.append(
+                    f"run {following} was exported with it, and is missing or was changed; "
+                    "put it back, or use --alone"
+                )
         return self._verdicts
 
     def notes(self) -> Iterator[str]:
         """An older export has no manifest, so the lack of one is no failure."""
-        exported = (
-            one for one in self._unlisted() if os.path.basename(one.place) == f"{one.id}.json"
-        )
-        if number := sum(not one.problems for one in exported):
+        if number := sum(os.path.basename(one.place) == f"{one.id}.json" for one in self._unlisted):
             yield f"note    no manifest lists {number:,} of these, so a removed run would not show"
 
     def summary(self) -> str:
-        """A manifest counts only when it fails, so an export of N runs is "N verified"."""
-        failed = sum(bool(verdict.problems) for verdict in self._verdicts)
-        total = len(self._verdicts) - sum(not verdict.problems for verdict, _ in self._manifests)
+        failed, total = sum(bool(one.problems) for one in self._verdicts), len(self._verdicts)
         return f"{failed:,} of {total:,} failed" if failed else f"{total:,} verified"
-
-    def _unlisted(self) -> list[Verdict]:
-        """Of the records that no manifest vouches for."""
-        listed = {run_id for _, runs in self._manifests for run_id in runs}
-        return [verdict for verdict in self._verdicts if verdict.id and verdict.id not in listed]
 
     def _whole_store(self) -> None:
         with stored.open_store() as store:
@@ -137,6 +130,8 @@ class Verifier:
             if records := found.records():
                 for place, document in records:
                     self._record(document, place)
+                    if self._require_manifest or (is_folder and not self._alone):
+                        self._check_listing(document, self._verdicts[-1])
             elif found.damage:
                 self._verdicts.append(Verdict(found.place, problems=[found.damage]))
             elif not is_folder or _is_evidence(found):
@@ -162,7 +157,7 @@ class Verifier:
         verdict.id, verdict.unit, verdict.key = record.id, record.unit, opened.launcher
         verdict.checked = "launcher" if opened.trusted else "run"
         verdict.says = f"{record.unit}, {ending(record.outcome, live=live)}; {opened.checked}"
-        if record.parent or self._may_be_listed:
+        if record.parent:
             self._digests.setdefault(record.id, set()).add(digest(document["body"]))
         if record.children and not self._alone:
             self._parents.append((verdict, record.children))
@@ -191,9 +186,6 @@ class Verifier:
         try:
             if _schema(found) == CHECKPOINT_SCHEMA:
                 verdict.says = f"{self._continued(body)}; {verdict.says}"
-            elif _schema(found) == MANIFEST_SCHEMA or manifests.is_manifest(found.path):
-                self._manifests.append((verdict, listed := manifests.listed_in(body)))
-                verdict.says = f"all {count(len(listed), 'run')} of the export; {verdict.says}"
         except Unverified as error:
             verdict.problems.append(str(error))
 
@@ -205,13 +197,22 @@ class Verifier:
             self._pruned(store)
         return said
 
-    def _fault_of_listed(self, listed: tuple[str, str]) -> str | None:
-        run_id, signed = listed
-        if run_id not in self._digests:
-            return f"run {run_id} was exported, and is missing or does not verify"
-        if signed not in self._digests[run_id]:
-            return f"run {run_id} was replaced: it is not the record that was exported"
-        return None
+    def _check_listing(self, document: Any, verdict: Verdict) -> None:
+        try:
+            if not verdict.id:
+                return
+            if listing := manifests.listing_of(document):
+                if not self._trust.believes(listing.signer):
+                    raise Unverified(
+                        f"its manifest's key {fingerprint(listing.signer)} is not trusted"
+                    )
+                self._listed[verdict.id] = verdict, listing.next
+            elif self._require_manifest:
+                raise Unverified("no manifest lists it; `sandbox runs --export` writes one")
+            else:
+                self._unlisted.append(verdict)
+        except Unverified as error:
+            verdict.problems.append(str(error))
 
     def _fault_of(self, child: Child) -> str | None:
         if child.id not in self._digests:
@@ -231,9 +232,9 @@ def _schema(found: Found) -> object:
 
 def _is_evidence(found: Found) -> bool:
     """Whether a document that turns up in a folder has to verify."""
-    if manifests.is_manifest(found.path) or _schema(found) in (MANIFEST_SCHEMA, CHECKPOINT_SCHEMA):
-        return True
-    return _was_signed(found.document) and not found.is_stray
+    return _schema(found) == CHECKPOINT_SCHEMA or (
+        _was_signed(found.document) and not found.is_stray
+    )
 
 
 def _was_signed(document: Any) -> bool:

@@ -70,7 +70,7 @@ def test_a_live_run_is_running_has_a_tree_and_is_not_exported(world, sandbox, st
     assert "outcome    running" in sandbox("show", parent.run_id).stdout
     assert child in sandbox("show", "--tree", parent.run_id).stdout
     sandbox("runs", "--export", "out")
-    assert [path.stem for path in (world.project / "out").glob("*.json")] == [child]
+    assert [path.stem for path in (world.project / "out").iterdir()] == [child]
     store.close()
     assert "interrupted" in sandbox("runs").stdout
 
