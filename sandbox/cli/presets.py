@@ -18,12 +18,25 @@ def command(name: str | None, as_json: bool) -> None:
     home = os.path.realpath(os.path.expanduser("~"))
     found = [presets.named(name, home)] if name else list(presets.every(home))
     if as_json:
-        click.echo(json.dumps([preset._asdict() for preset in found], indent=1))
+        click.echo(
+            json.dumps(
+                [
+                    {
+                        "name": one.name,
+                        "about": one.settings.about,
+                        "fragment": one.expanded,
+                        "file": one.file,
+                    }
+                    for one in found
+                ],
+                indent=1,
+            )
+        )
         return
     for preset in found:
         grant = preset.fragment.get("grant", {})
-        terms = {key: value for key, value in preset.fragment.items() if key != "grant"}
-        click.echo(printable(f"{preset.name}: {preset.about}"))
+        terms = {key: value for key, value in preset.expanded.items() if key != "grant"}
+        click.echo(printable(f"{preset.name}: {preset.settings.about}"))
         for key, value in {
             **(dict.fromkeys(grant, True) if isinstance(grant, list) else grant),
             **terms,

@@ -73,6 +73,9 @@ def build(
     assets = {**routes.files, env["SANDBOX_PACKET"]: call.packet}
     if "git" in files.runtime.profiles:
         assets[env["GIT_CONFIG_GLOBAL"]] = git.identity(host.home, {} if parent else call.environ)
+    for preset in call.presets:
+        argv, env = preset.applied(started.argv, env, host.home)
+        started = started._replace(argv=argv)
     flags = node_layer.plan(
         grant, call, host, resolver, own, files, started, observing=bool(declared)
     )

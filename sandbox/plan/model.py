@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from sandbox.gateway.routes import Routes
 from sandbox.grant.model import Grant
@@ -18,6 +18,9 @@ from sandbox.plan.private import Private
 from sandbox.plan.resolve import Resolver
 from sandbox.plan.runtime import is_system
 from sandbox.plan.view import Fence, View, nearest
+
+if TYPE_CHECKING:
+    from sandbox.plan.presets import Preset
 
 
 class Host(NamedTuple):
@@ -49,6 +52,7 @@ class Invocation(NamedTuple):
     fences: tuple[Fence, ...] = ()
     withheld: frozenset[str] = frozenset()
     packet: bytes = b"{}"
+    presets: "tuple[Preset, ...]" = ()
 
 
 @dataclass(frozen=True)

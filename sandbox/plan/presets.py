@@ -1,22 +1,69 @@
 """Presets: fragments of a packet with a name, shipped or the user's own."""
 
 import os
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from string import Template
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+from pydantic import AfterValidator
 
 from sandbox.base import documents, paths
 from sandbox.base.tables import DATA_ROOT
 from sandbox.errors import Refused
+from sandbox.grant.instances import variable_name
 from sandbox.grant.packet import Packet
+from sandbox.grant.spelling import plain_text
 
-_KEYS = ("about", "grant", "deny", "env", "home", "limits", "models", "node_permission")
+if TYPE_CHECKING:
+    from sandbox.gateway.services.model import Service
+
+_PACKET_KEYS = ("grant", "deny", "env", "home", "limits", "models", "node_permission")
+_Variable = Annotated[str, AfterValidator(variable_name)]
+_Text = Annotated[str, AfterValidator(plain_text)]
+
+
+class Settings(documents.Document):
+    """What a preset says that a packet cannot. None of it adds to the grant."""
+
+    about: str = ""
+    variables: dict[_Variable, _Text] = {}
+    arguments: dict[str, list[_Text]] = {}
+    starter_services: dict[str, _Variable] = {}
 
 
 class Preset(NamedTuple):
     name: str
-    about: str
     fragment: dict[str, Any]
+    settings: Settings
     file: str
+
+    @property
+    def expanded(self) -> dict[str, Any]:
+        return self.fragment | self.settings.model_dump(exclude={"about"}, exclude_defaults=True)
+
+    def applied(
+        self, argv: tuple[str, ...], env: Mapping[str, str], home: str
+    ) -> tuple[tuple[str, ...], dict[str, str]]:
+        """The command as it is started. A variable that the run already has stays."""
+        known = {**env, "HOST_HOME": home}
+        more = self.settings.arguments.get(paths.name(argv[0]), ())
+        filled = {k: Template(v).safe_substitute(known) for k, v in self.settings.variables.items()}
+        words = (Template(word).safe_substitute(known) for word in more)
+        return (argv[0], *words, *argv[1:]), {**filled, **env}
+
+    def services(self) -> "dict[str, Service]":
+        """For a run with no policy. The launcher's key goes where its own variable sends it."""
+        from sandbox.gateway.services.model import Service
+
+        file, found = f"{DATA_ROOT}/policies/services.json", {}
+        for name, variable in self.settings.starter_services.items():
+            starters = documents.parse(documents.read(file, "policy"), file)["services"]
+            if name not in starters:
+                fix = documents.suggestion(name, starters)
+                raise Refused(f"preset {self.file}: starter_services: none is {name!r}; {fix}")
+            url = os.environ.get(variable, "").strip() or starters[name]["url"]
+            found[name] = documents.validate(Service, starters[name] | {"url": url}, variable)
+        return found
 
 
 def user_folder(home: str) -> str:
@@ -28,11 +75,11 @@ def named(name: str, home: str) -> Preset:
     files, wanted = _files(home), name.strip().lower()
     if wanted not in files:
         raise Refused(f"--preset: none is named {name!r}; {documents.suggestion(name, files)}")
-    return _load(wanted, files[wanted])
+    return _load(wanted, files[wanted], home)
 
 
 def every(home: str) -> Iterator[Preset]:
-    return (_load(name, file) for name, file in sorted(_files(home).items()))
+    return (_load(name, file, home) for name, file in sorted(_files(home).items()))
 
 
 def _files(home: str) -> dict[str, str]:
@@ -45,11 +92,24 @@ def _files(home: str) -> dict[str, str]:
     return found
 
 
-def _load(name: str, file: str) -> Preset:
-    what = f"preset {file}"
+def _load(name: str, file: str, home: str) -> Preset:
+    what, keys = f"preset {file}", (*_PACKET_KEYS, *Settings.model_fields)
     given = documents.parse(documents.read(file, "preset"), what)
-    for key in given if isinstance(given, dict) else ():
-        if key not in _KEYS:
-            raise Refused(f"{what}: unknown key {key!r}; {documents.suggestion(key, _KEYS)}")
-    documents.validate(Packet, {"grant": {}} | given if isinstance(given, dict) else given, what)
-    return Preset(name, str(given.pop("about", "")), given, file)
+    if not isinstance(given, dict):
+        raise Refused(f"{what}: must be a JSON object, in braces")
+    for key in given.keys() - keys:
+        raise Refused(f"{what}: unknown key {key!r}; {documents.suggestion(key, keys)}")
+    fragment = {key: given.pop(key) for key in list(given) if key in _PACKET_KEYS}
+    documents.validate(Packet, {"grant": {}} | fragment, what)
+    _drop_absent_reads(fragment.get("grant"), home)
+    return Preset(name, fragment, documents.validate(Settings, given, what), file)
+
+
+def _drop_absent_reads(grant: Any, home: str) -> None:
+    """A preset names each place where a user may keep a setting, and few have them all."""
+    if isinstance(grant, dict) and isinstance(listed := grant.get("read.file.host"), list):
+        listed[:] = [
+            one for one in listed if str(one)[:2] != "~/" or os.path.exists(home + one[1:])
+        ]
+        if not listed:
+            del grant["read.file.host"]

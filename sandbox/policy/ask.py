@@ -8,6 +8,7 @@ from sandbox.grant.model import Grant
 from sandbox.record.model import Governance
 
 if TYPE_CHECKING:
+    from sandbox.gateway.services.model import Service
     from sandbox.policy.source import Source
 
 
@@ -27,7 +28,8 @@ class Ask:
     `grant` is resolved, and already narrowed to the parent's grant or to `ceiling`. `resolve`
     resolves a role's grant in a project's root. With `dry`, nothing is written or created.
     `is_default` says that nobody wrote this packet, as with `learn`'s own ceiling, so what the
-    policy does not allow is left out of it instead of refused.
+    policy does not allow is left out of it instead of refused. `starters` give the services that
+    its presets bring where there is no policy.
     """
 
     grant: Grant
@@ -45,6 +47,7 @@ class Ask:
     ceiling: Grant | None = None
     dry: bool = False
     is_default: bool = False
+    starters: "tuple[Callable[[], dict[str, Service]], ...]" = ()
 
 
 class Launch(NamedTuple):

@@ -24,14 +24,15 @@ def decide(ask: Ask, store: Store | None) -> Decision:
     if ask.agent:
         raise Refused(f"--as {ask.agent}: no policy is active; give --policy FILE, or drop --as")
     grant = settle(ask.grant)
+    services = {name: service for brought in ask.starters for name, service in brought().items()}
     for primitive in SERVICE_PRIMITIVES:
-        if named := grant.instances(primitive):
+        if named := [one for one in grant.instances(primitive) if one not in services]:
             raise Refused(
                 f"grant: {primitive}: unknown service {named[0]}; only a policy defines "
                 "services, so give --policy FILE or activate one"
             )
     if not (ask.parent.governance.observed if ask.parent else ask.observe):
-        return Decision(grant, grant, Governance(issuer=ask.issuer))
+        return Decision(grant, grant, Governance(issuer=ask.issuer), services=services)
     from sandbox.policy import observing
 
     kinds = list(observing.KINDS)
@@ -39,6 +40,7 @@ def decide(ask: Ask, store: Store | None) -> Decision:
         grant,
         observing.widen(grant, kinds, ask),
         Governance(issuer=ask.issuer, observed=kinds),
+        services=services,
         reasons=(observing.notice(kinds),),
     )
 

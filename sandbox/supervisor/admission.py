@@ -3,7 +3,7 @@
 import json
 import os
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sandbox.base import clock, documents, paths
 from sandbox.base.text import storable
@@ -25,6 +25,9 @@ from sandbox.record.packets import Addition, OpenedPacket, open_packet
 from sandbox.record.store import Store
 from sandbox.supervisor.bounds import refuse_beyond
 from sandbox.supervisor.request import Request
+
+if TYPE_CHECKING:
+    from sandbox.plan.presets import Preset
 
 UNNAMED = "adhoc"
 _LAUNCHER = "the launcher's ceiling"
@@ -63,7 +66,7 @@ class Admission:
         self.request, self._home, self._parent, self._ceiling = request, home, parent, ceiling
         self.packet: OpenedPacket | None = None
         self.decision: Decision | None = None
-        self.presets: dict[str, dict[str, Any]] = {}
+        self._presets: dict[str, Preset] = {}
         self._store: Store | None = None
         self._sees = parent.plan.sees if parent else disk.sees_all
         self.cwd = disk.follow(request.cwd, {}, self._sees)
@@ -94,6 +97,10 @@ class Admission:
     def agent(self) -> str | None:
         inherited = self._parent.decision.governance.agent if self._parent else None
         return inherited or self._ceiling.agent or self.request.agent
+
+    @property
+    def presets(self) -> dict[str, dict[str, Any]]:
+        return {name: preset.expanded for name, preset in self._presets.items()}
 
     def open(self) -> OpenedPacket:
         request = self.request
@@ -128,6 +135,7 @@ class Admission:
             parent=parent.decision.inherited if parent else None,
             ceiling=ceiling.grant,
             dry=dry,
+            starters=() if parent else tuple(one.services for one in self._presets.values()),
         )
         notes = []
         if isinstance(self.packet.document.get("tier"), str):
@@ -186,6 +194,7 @@ class Admission:
             or bool(parent and "status" in (parent.plan.setup.filter_features or ())),
             allow_weaker=request.allow_weaker or bool(parent),
             fences=self._fences(decision),
+            presets=tuple(self._presets.values()),
             withheld=frozenset(one.env for one in credentials if one and one.env),
             packet=self._packet_copy(),
         )
@@ -228,7 +237,7 @@ class Admission:
             from sandbox.plan import presets
 
             preset = presets.named(name, self._home)
-            self.presets[preset.name] = preset.fragment
+            self._presets[preset.name] = preset
             additions.append(Addition(preset.fragment, yields=True))
         return additions
 
