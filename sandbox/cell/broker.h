@@ -40,11 +40,13 @@ struct job {
     int file, link;
     uint32_t address_size;
     _Alignas(8) char address[128];
+    /* Freed with it. */
+    void *held;
 };
 long do_later(const struct job *job);
 
 /* walk.c */
-enum { FOLLOW = 1, EMPTY_PATH = 2, AS_ENTRY = 4 };
+enum { FOLLOW = 1, EMPTY_PATH = 2, AS_ENTRY = 4, AS_HANDLE = 8 };
 
 struct place {
     /* Absolute, with no symlink. If `error` is set, what could not be walked is kept as spelled. */
@@ -78,6 +80,18 @@ struct entry_name {
     char text[NAME_MAX + 3];
 };
 struct entry_name entry_of(const struct place *place);
+
+/* redirects.c */
+bool redirect(struct place *place, bool is_whole);
+void note_handle(const struct place *place);
+bool has_entered_redirect(void);
+bool may_be_redirected(const struct call *call);
+handler on_find, on_chdir;
+
+/* detour.c */
+long call_again_at(const struct call *call, const struct place *place);
+long start_at(const struct call *call, const struct place *place);
+pid_t reap(int *status);
 
 /* access.c */
 struct verdict {

@@ -21,6 +21,7 @@ static const struct {
     HANDLER(utimens), HANDLER(setxattr), HANDLER(removexattr), HANDLER(access), HANDLER(stat),
     HANDLER(statx), HANDLER(readlink), HANDLER(socket), HANDLER(connect), HANDLER(bind),
     HANDLER(listen), HANDLER(kill), HANDLER(tkill), HANDLER(pidfd_kill), HANDLER(schedule),
+    HANDLER(find), HANDLER(chdir),
     HANDLER(priority), HANDLER(ioprio),
 };
 

@@ -27,7 +27,7 @@ static long connect_now(struct job *job) {
 /* To `address`, or to the socket that `file` is a descriptor of. */
 static long connect_for_child(const struct call *call, const struct link *link,
                               const struct address *address, int file) {
-    struct job job = {connect_now, *call, file, link->socket, address->size, {0}};
+    struct job job = {connect_now, *call, file, link->socket, address->size};
     memcpy(job.address, address->bytes, sizeof job.address);
     let_go(link);
     return fcntl(link->socket, F_GETFL) & O_NONBLOCK ? connect_now(&job) : do_later(&job);

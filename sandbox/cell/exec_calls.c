@@ -157,5 +157,5 @@ long on_exec(const struct call *call) {
         give_a_rule(call, &place);
     if (!is_first && found && plan.counts_execs)
         emit_now((struct record){.kind = "count"}, -1, true);
-    return CONTINUE;
+    return start_at(call, &place);
 }

@@ -106,7 +106,7 @@ static void confine_self(int ruleset) {
     must(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), NULL);
     if (ruleset >= 0)
         restrict_self(ruleset);
-    keep_capabilities(plan_number("other owners") ? DAC_OVERRIDE_READ_SEARCH_FOWNER : 0);
+    keep_capabilities(plan.helps_root ? DAC_OVERRIDE_READ_SEARCH_FOWNER : 0);
 }
 
 /* Whether that signal was sent to this process, and so to the whole job that it is in. */
@@ -178,7 +178,7 @@ static int supervise(pid_t command, int keeper, bool own_group) {
     struct pollfd waiting[] = {{CONTROL, POLLIN, 0}, {changes, POLLIN, 0}, {keeper, 0, 0}};
     while (changes >= 0) {
         int status = 0;
-        for (pid_t changed; (changed = waitpid(-1, &status, WNOHANG | WUNTRACED)) > 0;) {
+        for (pid_t changed; (changed = reap(&status)) > 0;) {
             if (changed == command && !WIFSTOPPED(status))
                 return status;
             if (changed == command)

@@ -100,6 +100,7 @@ long on_umask(const struct call *call) {
 static void finish(struct job *job) {
     close_kept(&job->file);
     close_kept(&job->link);
+    free(job->held);
     free(job);
     jobs--;
 }
@@ -116,8 +117,10 @@ static void *run(void *given) {
 
 long do_later(const struct job *job) {
     struct job *kept = malloc(sizeof *kept);
-    if (!kept)
+    if (!kept) {
+        free(job->held);
         return -ENOMEM;
+    }
     *kept = *job;
     kept->file = job->file < 0 ? -1 : fcntl(job->file, F_DUPFD_CLOEXEC, 0);
     kept->link = job->link < 0 ? -1 : fcntl(job->link, F_DUPFD_CLOEXEC, 0);

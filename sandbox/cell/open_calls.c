@@ -150,26 +150,27 @@ static long pass_over(const struct call *call, int flags, const struct place *pl
         note(call, "alter", WRITE, place, verdict);
     if (is_absent && (flags & 3) != O_WRONLY)
         note(call, "read", READ, place, verdict);
-    if (flags & O_PATH || is_own_place(verdict))
-        return place->is_redirected && !place->status.st_mode ? -ENOENT : CONTINUE;
+    if (flags & O_PATH && place->is_redirected)
+        return call_again_at(call, place);
+    if (flags & O_PATH || (is_own_place(verdict) && !place->is_redirected))
+        return CONTINUE;
     return place->status.st_mode ? -EEXIST : why_absent(place);
 }
 
 static long open_once(const struct call *call, int flags) {
     PLACE(place);
     bool is_new = (flags & NEW) == NEW;
-    long error =
-        locate(call, call->folder, call->path, flags & O_NOFOLLOW || is_new ? 0 : FOLLOW, &place);
+    unsigned how = (flags & O_NOFOLLOW || is_new ? 0 : FOLLOW) | (flags & O_PATH ? AS_HANDLE : 0);
+    long error = locate(call, call->folder, call->path, how, &place);
     if (error)
         return error == -ENAMETOOLONG ? error : CONTINUE;
     mode_t found = place.status.st_mode;
     struct verdict verdict;
     judge(&place, !found && flags & O_CREAT, &verdict);
     /* Such a descriptor cannot be handed over, and an ordinary one serves as well. */
-    if (flags & O_PATH && S_ISDIR(found) && verdict.region.marks & FOREIGN && may(&verdict, READ))
+    if (flags & O_PATH && S_ISDIR(found) && may(&verdict, READ) &&
+        (verdict.region.marks & FOREIGN || place.is_redirected))
         flags &= O_CLOEXEC | O_DIRECTORY | O_NOFOLLOW;
-    if (place.is_redirected && is_new && found)
-        return -EEXIST;
     if (flags & O_PATH || (is_new && found) || !(found || flags & O_CREAT))
         return pass_over(call, flags, &place, &verdict);
     if (flags & O_CREAT && (place.has_slash || S_ISDIR(found)))

@@ -15,15 +15,16 @@ const char *plan_text(const char *kind) {
 /* Reads `plan.message`. False if it is no Plan. */
 bool load_plan(void) {
     const struct message *message = &plan.message;
-    plan.shm = plan_text("shm");
     plan.abi = (int)plan_number("abi");
     plan.traces = plan_number("traces");
     plan.learns = plan_number("learns");
     plan.counts_execs = plan_number("counts execs");
     plan.makes_sockets = plan_number("makes sockets");
+    plan.helps_root = plan_number("other owners");
     plan.file_size = plan_number("file size");
     plan.began_at = plan_number("began at");
     plan.has_broker = plan_text("call") != NULL;
     return is_kind(message->records, "plan") && plan_text("program") && plan_text("cwd") &&
-           load_regions(message) && load_names(message) && load_calls(message);
+           load_regions(message) && load_names(message) && load_calls(message) &&
+           load_redirects(message);
 }

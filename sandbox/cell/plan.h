@@ -17,10 +17,8 @@ struct plan {
     struct message message;
     /* The run's folder on the host. NULL in a run with namespaces. */
     const char *private;
-    /* Where /dev/shm leads in a run without namespaces. */
-    const char *shm;
     int abi;
-    bool traces, learns, counts_execs, makes_sockets, has_broker;
+    bool traces, learns, counts_execs, makes_sockets, has_broker, helps_root;
     /* A limit in bytes, and the time in microseconds since 1970. */
     int64_t file_size, began_at;
     struct stat stdio[3];
@@ -98,3 +96,6 @@ bool is_alike_below(const struct match *one, const struct match *other);
 
 /* calls.c: which handler each notified call has, and what its arguments mean. */
 bool load_calls(const struct message *message);
+
+/* redirects.c: the paths that lead to the run's own. */
+bool load_redirects(const struct message *message);

@@ -103,14 +103,18 @@ long on_removexattr(const struct call *call) {
 
 /* 0 if the broker has to answer, about a file that is then open in `place`. */
 static long check_look(const struct call *call, struct place *place, struct verdict *verdict) {
-    if (locate(call, call->folder, call->path, how_to_find(call) & FOLLOW, place))
+    if (!(plan.learns || plan.helps_root || may_be_redirected(call)) ||
+        locate(call, call->folder, call->path, how_to_find(call) & FOLLOW, place))
         return CONTINUE;
     judge(place, false, verdict);
     note_look(place, verdict);
-    if (!(verdict->region.marks & FOREIGN && verdict->region.rights & VISIBLE))
+    if (!place->is_redirected &&
+        !(verdict->region.marks & FOREIGN && verdict->region.rights & VISIBLE))
         return CONTINUE;
     if (!place->status.st_mode)
         return why_absent(place);
+    if (place->has_slash && !S_ISDIR(place->status.st_mode))
+        return -ENOTDIR;
     return file_of(place) < 0 ? -errno : 0;
 }
 
@@ -120,6 +124,8 @@ long on_access(const struct call *call) {
     long result = check_look(call, &place, &verdict);
     if (result)
         return result;
+    if (!(verdict.region.marks & FOREIGN))
+        return or_errno(access(link_to(place.file).path, (int)call->mode));
     unsigned needs = (call->mode & R_OK ? READ : 0) | (call->mode & W_OK ? WRITE : 0);
     return may(&verdict, needs) && (!(call->mode & X_OK) || place.status.st_mode & 0111) ? 0
                                                                                          : -EACCES;

@@ -142,23 +142,20 @@ long spell(const struct call *call, long folder, const char *written, struct pla
     long error = !*written ? -ENOENT : *written == '/' ? 0 : name_folder(call, folder, place);
     if (error)
         return error;
-    if (plan.shm && starts_with(written, "/dev/shm/")) {
-        place->is_redirected = append(place, plan.shm + 1, strlen(plan.shm + 1));
-        written += strlen("/dev/shm");
-    } else if (*written == '/') {
+    if (*written == '/')
         append(place, "", 0);
-    }
     int parts = 0;
     while (*(written += strspn(written, "/"))) {
         size_t length = strcspn(written, "/");
         bool is_last = !written[length + strspn(written + length, "/")];
         if ((is_last || length > 1 || *written != '.') && !append(place, written, length))
             return -ENAMETOOLONG;
+        redirect(place, false);
         place->has_slash = written[length] == '/';
         written += length;
         parts++;
     }
-    place->is_direct = parts <= 1;
+    place->is_direct = parts <= 1 && !place->is_redirected;
     return 0;
 }
 
@@ -240,6 +237,7 @@ static long walk(const struct call *call, bool follows, struct place *place) {
         else if ((length > 1 || *at != '.') && !append(place, at, length))
             return -ENAMETOOLONG;
         at += length;
+        redirect(place, false);
         if (status_of(place->path, &place->status) < 0) {
             place->status.st_mode = 0;
             place->error = errno == ENOENT ? 0 : errno;
@@ -262,7 +260,7 @@ static long walk(const struct call *call, bool follows, struct place *place) {
 
 /* Takes the symlinks out of a place that was spelled, and looks at what is there. With AS_ENTRY it
  * is a name in a folder, which is never followed. */
-long resolve(const struct call *call, unsigned how, struct place *place) {
+static long look_up(const struct call *call, unsigned how, struct place *place) {
     bool follows = !(how & AS_ENTRY) && (how & FOLLOW || place->has_slash);
     bool ends_in_dots = place->length == 1 || is_dots(last_name(place));
     if (ends_in_dots && how & AS_ENTRY)
@@ -277,6 +275,18 @@ long resolve(const struct call *call, unsigned how, struct place *place) {
     }
     leave_place(place);
     return walk(call, follows, place);
+}
+
+long resolve(const struct call *call, unsigned how, struct place *place) {
+    long error = look_up(call, how, place);
+    if (!error && how & AS_HANDLE)
+        note_handle(place);
+    if (error || how & AS_HANDLE || place->is_reopened || !redirect(place, true))
+        return error;
+    leave_place(place);
+    place->status.st_mode = 0;
+    place->error = 0;
+    return look_up(call, how, place);
 }
 
 long locate(const struct call *call, long folder, long address, unsigned how, struct place *place) {

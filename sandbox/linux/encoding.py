@@ -66,7 +66,8 @@ def _broker(broker: Broker) -> Iterator[bytes]:
     yield from (record("redacted", path, detail=text) for path, text in broker.redacted.items())
     yield from (record("blanks", folder) for folder in broker.blanks)
     yield from (_usual(name, b"", value) for name, value in broker.settings.items() if value)
-    yield record("shm", broker.shm) if broker.shm else b""
+    for path, real in broker.redirects.items():
+        yield record("redirect", path.rstrip("/"), path.endswith("/"), detail=real)
     yield record("began at", b"", time.time_ns() // 1000 - _TICK_MICROSECONDS)
 
 

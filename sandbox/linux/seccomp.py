@@ -33,6 +33,7 @@ _FILE_ATTRIBUTES = (0x40086602, 0x401C5820, 0x40087602, 0x40806685, 0x800C6613)
 _SET_OWNER = (("fcntl", 8), ("fcntl", 15), ("ioctl", 0x8901), ("ioctl", 0x8902))
 _CHANGING = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC)
 _AT_FLAGS = {"AT_SYMLINK_NOFOLLOW": 0x100, "AT_REMOVEDIR": 0x200}
+_AT_EMPTY_PATH = 0x1000
 _SET_DUMPABLE = 4
 
 # (errno or action, call, conditions); a condition is (argument, comparison, value[, value]).
@@ -107,7 +108,7 @@ def _compile(features: frozenset[str]) -> Filter:
     allowed = lists["allow"].split()
     allowed += [] if SHARED_HOST in features else lists["ipc"].split()
     allowed += [] if NO_LANDLOCK in features else lists["debugging"].split()
-    calls = _calls(features)
+    calls = _calls(features | ({"access", "status"} if "redirects" in features else set()))
     some_opens = _calls(["opens"]) if "changes" in features and "opens" not in features else {}
     rules: list[Rule] = []
     for name in allowed:
@@ -115,6 +116,11 @@ def _compile(features: frozenset[str]) -> Filter:
             flags = some_opens[name].arguments.index("flags")
             rules += [(pyseccomp.NOTIFY, name, [_has(flags, flag)]) for flag in _CHANGING]
             rules.append((pyseccomp.ALLOW, name, [(flags, "MASKED_EQ", sum(_CHANGING), 0)]))
+        elif name in ("newfstatat", "statx") and name in calls:
+            # This is how C libraries spell fstat.
+            flags = calls[name].arguments.index("flags")
+            rules.append((pyseccomp.ALLOW, name, [_has(flags, _AT_EMPTY_PATH)]))
+            rules.append((pyseccomp.NOTIFY, name, [(flags, "MASKED_EQ", _AT_EMPTY_PATH, 0)]))
         else:
             rules.append((pyseccomp.NOTIFY if name in calls else pyseccomp.ALLOW, name, []))
     # Where two filters disagree the stricter wins, so refusals need no place in the allow-list.
@@ -130,6 +136,7 @@ def _compile(features: frozenset[str]) -> Filter:
     if calls:
         own = {*" ".join(lists[key] for key in ("allow", "debugging", "only_the_broker")).split()}
         kept = sorted(own.difference(lists["not_the_broker"].split(), ["clone"]))
+        kept += ["ptrace"] if "redirects" in features else []
         threads = (pyseccomp.ALLOW, "clone", [_has(0, CLONE_THREAD)])
         rules = [threads, *((pyseccomp.ALLOW, name, []) for name in kept)]
         parts.append(record("broker filter", program(unknown, rules)))

@@ -30,7 +30,8 @@ class Broker(NamedTuple):
     redacted: Mapping[str, bytes]
     # Folders in which blank files get rules now, to become programs later.
     blanks: tuple[str, ...]
-    shm: str | None
+    # As `plan/redirects.py` gives them.
+    redirects: Mapping[str, str]
     settings: Mapping[str, int]
 
 

@@ -9,6 +9,7 @@ from sandbox.linux.rights import DEVICE, READ, VISIBLE, WRITE
 from sandbox.plan.files import Files
 from sandbox.plan.layout import Layout
 from sandbox.plan.private import Private
+from sandbox.plan.redirects import redirects
 from sandbox.plan.resolve import Resolver
 from sandbox.plan.runtime import SYSTEM
 from sandbox.plan.view import nearest
@@ -24,12 +25,14 @@ def tables(
     *,
     cwd: str,
     traces: bool,
+    sockets: Iterable[str],
 ) -> setup.Broker:
     shares_host = own.folder != setup.PRIVATE
+    reached = (cwd, own.home, own.folder, *sockets)
     marked = {
         setup.PINNED: layout.pinned,
         setup.PREMADE: [path for path, is_file in files.creates.items() if not is_file],
-        setup.PASSED: on_the_way(files, resolver, cwd) if shares_host else (),
+        setup.PASSED: on_the_way(files, resolver, *reached) if shares_host else (),
         setup.ANCHOR: [resolver.zone] if shares_host and resolver.zone else (),
     }
     marks: dict[str, int] = {}
@@ -46,7 +49,7 @@ def tables(
         rules=rules,
         redacted=files.redacted if shares_host else {},
         blanks=layout.blank_programs,
-        shm=own.shm if shares_host else None,
+        redirects=redirects(files.view, own, resolver.project, cwd) if shares_host else {},
         settings={
             "traces": traces,
             "learns": "status" in features,
@@ -58,11 +61,11 @@ def tables(
     )
 
 
-def on_the_way(files: Files, resolver: Resolver, cwd: str) -> set[str]:
+def on_the_way(files: Files, resolver: Resolver, *places: str) -> set[str]:
     """The folders that the child passes to reach what it may touch."""
     found = {"/"}
     shown = [path for path, rights in files.view.regions.items() if rights & VISIBLE]
-    for path in (*shown, cwd, resolver.project, *resolver.links):
+    for path in (*shown, *places, resolver.project, *resolver.links):
         while path not in found:
             found.add(path)
             path = paths.parent(path)

@@ -89,7 +89,15 @@ def build(
     features, broker = filtering.features(host, call, layout), None
     if features and seccomp.notifies(features):
         broker = brokering.tables(
-            files, layout, resolver, own, grant.limits, features, cwd=call.cwd, traces=call.trace
+            files,
+            layout,
+            resolver,
+            own,
+            grant.limits,
+            features,
+            cwd=call.cwd,
+            traces=call.trace,
+            sockets=[one.address for one in routes.listeners if one.kind == "unix"],
         )
     files.held_by_name = files.surveyor.given.holds_names
     listeners = [(listener.address, listener.port) for listener in routes.listeners]
@@ -238,7 +246,7 @@ def _places(
     steps: list[Step] = [("scratch", path, "", attributes) for path in scratch]
     regions = dict.fromkeys([*scratch, own.home], scratch_rights)
     regions |= {own.assets: READ, own.bin: READ | EXECUTE}
-    mounting = None
+    mounting, made_up = None, private.made_up_etc(own)
     if host.tier == "full":
         folders = [
             paths.parent(listener.address)
@@ -256,7 +264,7 @@ def _places(
             resolver.warnings.append(LOOKS_ABSENT)
         if mounting.at(call.cwd).kind == "mask":
             raise Refused(f"the working directory {call.cwd} is hidden; start somewhere else")
-        etc = {path: text for path, text in private.made_up_etc().items() if mounting.is_ours(path)}
+        etc = {path: text for path, text in made_up.items() if mounting.is_ours(path)}
         steps += [("file", path, text, 0o444) for path, text in etc.items()]
         steps += [("bind", own.home, own.kept_home, attributes)] if own.kept_home else []
         steps += [step for step in mounting.steps if step[1] not in etc]
@@ -274,6 +282,10 @@ def _places(
     else:
         regions |= DEVICES | {f"/proc/{name}": READ for name in PROC_FACTS}
         regions |= {call.terminal: READ | WRITE | DEVICE} if call.terminal else {}
+    if host.tier == "landlock":
+        steps += [("scratch", own.slash_tmp, "", attributes)]
+        regions[own.slash_tmp] = scratch_rights
+        steps += [("file", own.assets + path, text, 0o444) for path, text in made_up.items()]
     steps += [("folder", own.assets, "", 0o555 if mounting else 0)]
     steps += [("file", path, content, 0o444) for path, content in assets.items()]
     steps += private.client(own) if grant.spawn else []

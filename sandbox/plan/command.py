@@ -92,7 +92,7 @@ def with_runtime(
         runtime.add_command(sys.executable)
         for folder in (PACKAGE, f"{DATA_ROOT}/policies", f"{DATA_ROOT}/profiles", *site_folders()):
             runtime.add_readable(resolver.canonical(folder))
-    for name in _SHARED_ETC if host.tier != "full" else ():
+    for name in _SHARED_ETC if host.tier == "node" else ():
         runtime.add_readable(resolver.canonical(f"/etc/{name}"))
     return Command(program, call.command, entry), runtime
 

@@ -32,7 +32,7 @@ def _features(host: Host, call: Invocation, layout: Layout) -> Iterator[str]:
     if acts or call.learning:
         yield "metadata"
     if shares_host:
-        yield from (seccomp.SHARED_HOST, "connections", "scheduling")
+        yield from (seccomp.SHARED_HOST, "connections", "scheduling", "redirects")
         yield from ("sockets",) if _borrowing_error() else ()
     if abi < landlock.FENCES_TRUNCATE and acts:
         yield seccomp.OPEN_TRUNCATE

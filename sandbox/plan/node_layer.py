@@ -66,13 +66,13 @@ def plan(
             raise Refused(f"{field} needs a command that is Node 20 or later")
         return None
 
-    scratch = [own.tmp, own.home, own.shm, *(["/tmp"] if host.tier == "full" else [])]
+    scratch = [own.tmp, own.home, own.shm, *([] if alone else ["/tmp", own.slash_tmp])]
     regions = files.view.regions
     reads = [path for path, rights in regions.items() if rights & READ] + [*scratch, own.assets]
     writes = [path for path, rights in regions.items() if rights & CHANGE] + scratch
     if not alone:
         # Node judges a path as it is spelled, and the kernel judges where it leads.
-        reads += [*resolver.links, "/proc", "/dev", *made_up_etc()]
+        reads += [*resolver.links, "/proc", "/dev", *made_up_etc(own)]
         writes += ["/dev", *(link for link in resolver.links if _is_writable(link, files))]
     network = not alone or p.WORLD in grant.primitives
     words = node.flags(known, reads, writes, programs=starts_programs, network=network, alone=alone)

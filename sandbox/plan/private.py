@@ -4,7 +4,7 @@ import os
 import pwd
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from hashlib import sha256
 from itertools import count
 from typing import NamedTuple
@@ -42,6 +42,11 @@ class Private(NamedTuple):
     @property
     def tmp(self) -> str:
         return f"{self.folder}/tmp"
+
+    @property
+    def slash_tmp(self) -> str:
+        """What the child knows as /tmp, unless that is granted."""
+        return "/tmp" if self.folder == PRIVATE else f"{self.folder}/root/tmp"
 
     @property
     def shm(self) -> str:
@@ -83,9 +88,13 @@ def user_name() -> str:
         return "user"
 
 
-@cache
-def made_up_etc() -> dict[str, bytes]:
-    """The caller's own name and no one else's, and names that resolve to the private loopback."""
+def made_up_etc(own: Private) -> dict[str, bytes]:
+    return _made_up_etc(own.home, "sandbox" if own.folder == PRIVATE else os.uname().nodename)
+
+
+@lru_cache(maxsize=4)
+def _made_up_etc(home: str, host_name: str) -> dict[str, bytes]:
+    """The caller's own name and no one else's, and names that resolve to loopback."""
     import grp
 
     uid, gid = os.geteuid(), os.getegid()
@@ -94,12 +103,12 @@ def made_up_etc() -> dict[str, bytes]:
     except KeyError:
         group = "user"
     users = {0: "root:x:0:0::/root:/bin/sh", 65534: "nobody:x:65534:65534::/:/bin/false"}
-    users[uid] = f"{user_name()}:x:{uid}:{gid}::{PRIVATE}/home:/bin/sh"
+    users[uid] = f"{user_name()}:x:{uid}:{gid}::{home}:/bin/sh"
     groups = {0: "root:x:0:", 65534: "nogroup:x:65534:", gid: f"{group}:x:{gid}:"}
     files = {
         "passwd": users.values(),
         "group": groups.values(),
-        "hosts": ["127.0.0.1 localhost sandbox", "::1 localhost ip6-localhost"],
+        "hosts": [f"127.0.0.1 localhost {host_name}", "::1 localhost ip6-localhost"],
         "nsswitch.conf": ["passwd: files", "group: files", "hosts: files dns"],
         "resolv.conf": [f"nameserver {NAME_SERVER[0]}", "options attempts:1 timeout:1"],
     }

@@ -30,6 +30,12 @@ _LOOPBACK = ("127.0.0.1", "::1", "0.0.0.0", "::")
 _BY_PROXY = "a host is reached through the gateway, so the program has to use the proxy variables"
 _UNREADABLE = "the calls of a process could not be read"
 _HINTS = {
+    "no detour": (
+        p.SELF,
+        "supervisor",
+        "on this tier, entering or starting what is in /tmp needs ptrace, which a debugger or "
+        "the host has taken; use $TMPDIR",
+    ),
     "no blank": (
         p.EXECUTE,
         "landlock",

@@ -69,9 +69,10 @@ class Recorder:
         path, mode = place.path, place.mode
         folder = paths.parent(path)
         if self._layout.is_own(path):
-            is_lost = not (mode or place.has_folder) and paths.below(folder, TMP)
-            if is_lost and self._plan.tier == "full" and self._exists_outside(folder):
-                self._deny(path, right, how, layer)
+            is_in_tmp = paths.below(folder, self._plan.private.slash_tmp)
+            is_lost = is_in_tmp and not (mode or place.has_folder)
+            if is_lost and (twin := self._twin(path)) and self._exists_outside(paths.parent(twin)):
+                self._deny(twin, right, how, layer)
             return
         if not (mode or (right == WRITE and (layer or place.has_folder))):
             return
@@ -253,8 +254,9 @@ class Recorder:
         home = self._plan.private.home
         if paths.below(path, home):
             return paths.join(self._resolver.home, paths.relative(path, home))
-        is_scratch = self._plan.tier == "full" and paths.below(path, TMP)
-        return path if is_scratch and self._layout.is_own(path) else None
+        tmp = self._plan.private.slash_tmp
+        is_scratch = paths.below(path, tmp) and self._layout.is_own(path)
+        return TMP + path.removeprefix(tmp) if is_scratch else None
 
     def _exists_outside(self, path: str) -> bool:
         if self._resolver.sees(path):
