@@ -4,25 +4,27 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sandbox.base import documents
 from sandbox.errors import Refused
-from sandbox.grant.model import Grant
-from sandbox.policy import switch
-from sandbox.policy.ask import Ask
-from sandbox.policy.deciding import decide
-from sandbox.policy.decision import Decision
-from sandbox.policy.observing import KINDS
-from sandbox.record.packets import OpenedPacket, open_packet
-from sandbox.record.state import state_folder
-from sandbox.record.store import Store
 
+# Every call of every tool starts the hook, so the rest is imported only where it is needed.
+if TYPE_CHECKING:
+    from sandbox.grant.model import Grant
+    from sandbox.policy.decision import Decision
+    from sandbox.record.packets import OpenedPacket
+
+DEFAULT_PACKET = ".claude/packet.json"
 # Claude Code moves longer context to a file, which the agent may never open.
 MAX_CONTEXT = 10_000
 _SHELL = ("bash", "-c")
+# Their `command` is for a POSIX shell, so it can be rewritten.
+_SHELL_TOOLS = ("Bash", "Monitor")
+_OTHER_INTERPRETERS = ("PowerShell", "REPL")
+_RESTATING = ("SessionStart", "SubagentStart")
 
 
 @dataclass(frozen=True)
@@ -52,24 +54,57 @@ def answer(raw: bytes, settings: Settings) -> dict[str, Any] | None:
     name = event.get("hook_event_name") if isinstance(event, dict) else None
     if not isinstance(name, str):
         raise Refused("the hook's input has no hook_event_name; it must come from Claude Code")
-    if name in ("SessionStart", "SubagentStart"):
-        output: dict[str, Any] = {"additionalContext": _restate(settings)}
-    elif name == "PreToolUse" and not isinstance(event.get("tool_name"), str):
-        raise Refused("the hook's input has no tool_name; it must come from Claude Code")
-    elif name == "PreToolUse" and event["tool_name"] == "Bash":
-        output = _rewrite(event, settings)
+    if name in _RESTATING:
+        output: dict[str, Any] | None = {"additionalContext": _restate(settings)}
     else:
-        return None
-    return {"hookSpecificOutput": {"hookEventName": name, **output}}
+        output = _before_tool(event, settings) if name == "PreToolUse" else None
+    return output and {"hookSpecificOutput": {"hookEventName": name, **output}}
+
+
+def settings_file(settings: Settings) -> dict[str, Any]:
+    """What Claude Code's settings need in order to use the hook with these options."""
+    words = ["sandbox", "hook", f"--packet={settings.packet}"]
+    valued = {"project": settings.project, "policy": settings.policy, "as": settings.agent}
+    words += [f"--{name}={value}" for name, value in valued.items() if value]
+    words += ["--observe"] * settings.observe + ["--allow"] * settings.allow
+    hook = {"type": "command", "command": shlex.join(words)}
+    # Releases that do not know `onFailure` block only on exit code 2.
+    guard = hook | {"command": f"{hook['command']} || exit 2", "onFailure": "block"}
+    hooks: dict[str, Any] = {"PreToolUse": [{"matcher": ".*", "hooks": [guard]}]}
+    hooks |= {name: [{"hooks": [hook]}] for name in _RESTATING}
+    # A skill's inline commands are no tool calls, so no hook would see them.
+    return {"hooks": hooks, "disableSkillShellExecution": True}
 
 
 def may_fail_open(settings: Settings) -> bool:
     """Only where nothing is enforced anyway, and never past a hold or against the policy."""
     with suppress(Exception):
+        from sandbox.grant.model import Grant
+        from sandbox.policy import switch
+        from sandbox.policy.observing import KINDS
+        from sandbox.record.packets import OpenedPacket
+        from sandbox.record.state import state_folder
+
         switch.refuse_if_held(state_folder(), settings.root)
         decision = _decide(OpenedPacket(Grant("hook", {}, "A0"), "", None), settings)
         return len(decision.governance.observed) == len(KINDS)
     return False
+
+
+def _before_tool(event: dict[str, Any], settings: Settings) -> dict[str, Any] | None:
+    tool, call = event.get("tool_name"), event.get("tool_input")
+    if not isinstance(tool, str):
+        raise Refused("the hook's input has no tool_name; it must come from Claude Code")
+    given = {key for key in call if call[key] is not None} if isinstance(call, dict) else set()
+    if tool == "Monitor" and given & {"ws", "command"} == {"ws"}:
+        return None
+    if tool in _SHELL_TOOLS:
+        return _rewrite(event, settings)
+    # A tool of a later release may run its command in any way. An MCP server's are its own.
+    if tool in _OTHER_INTERPRETERS or ("command" in given and not tool.startswith("mcp__")):
+        why = f"sandbox cannot confine the commands of {tool}; run this with Bash instead"
+        return {"permissionDecision": "deny", "permissionDecisionReason": why}
+    return None
 
 
 def _rewrite(event: dict[str, Any], settings: Settings) -> dict[str, Any]:
@@ -108,10 +143,10 @@ def _restate(settings: Settings) -> str:
     return whole if len(whole) <= MAX_CONTEXT else whole[: MAX_CONTEXT - len(cut)] + cut
 
 
-def _describe(grant: Grant, reasons: tuple[str, ...]) -> Iterator[str]:
+def _describe(grant: "Grant", reasons: tuple[str, ...]) -> Iterator[str]:
     from sandbox.governance.display import grant_lines
 
-    yield f"Bash commands in this session run in a sandbox, under the packet {grant.unit}."
+    yield f"Shell commands in this session run in a sandbox, under the packet {grant.unit}."
     yield "What is outside the grant is denied. Only an operator can widen the grant."
     yield "Each command starts afresh: `cd` and `export` do not carry over to the next."
     if grant.mandate:
@@ -125,13 +160,19 @@ def _describe(grant: Grant, reasons: tuple[str, ...]) -> Iterator[str]:
     yield from grant_lines(grant.primitives)
 
 
-def _open(settings: Settings) -> OpenedPacket:
+def _open(settings: Settings) -> "OpenedPacket":
+    from sandbox.record.packets import open_packet
+
     path = settings.located(settings.packet)
     return open_packet(documents.read(path, "packet"), f"packet {path}", settings.packet)
 
 
-def _decide(packet: OpenedPacket, settings: Settings) -> Decision:
+def _decide(packet: "OpenedPacket", settings: Settings) -> "Decision":
     from sandbox.plan.resolve import Resolver, role_resolver
+    from sandbox.policy.ask import Ask
+    from sandbox.policy.deciding import decide
+    from sandbox.record.state import state_folder
+    from sandbox.record.store import Store
 
     home = os.path.realpath(os.path.expanduser("~"))
     ask = Ask(
@@ -148,10 +189,6 @@ def _decide(packet: OpenedPacket, settings: Settings) -> Decision:
         resolve=role_resolver(home, os.get_exec_path()),
         dry=True,
     )
-    with _existing_store() as store:
-        return decide(ask, store)
-
-
-def _existing_store() -> AbstractContextManager[Store | None]:
     state = state_folder()
-    return Store(state) if os.path.exists(os.path.join(state, "store.db")) else nullcontext()
+    with Store(state) if os.path.exists(f"{state}/store.db") else nullcontext() as store:
+        return decide(ask, store)

@@ -42,7 +42,21 @@ def test_the_prompt_is_skipped_only_on_request(desk, flags, mode, decision):
     assert (answer["hookEventName"], answer["permissionDecision"]) == ("PreToolUse", decision)
 
 
-@pytest.mark.parametrize("event", [{"tool_name": "Read"}, {"hook_event_name": "Stop"}])
+@pytest.mark.parametrize("tool", ["PowerShell", "REPL", "NotYetInvented"])
+def test_a_command_that_cannot_be_rewritten_is_denied(desk, tool):
+    answer = output(desk, bash_call("ls", tool_name=tool), "--allow")
+    assert (answer["permissionDecision"], "updatedInput" in answer) == ("deny", False)
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        {"tool_name": "Read", "tool_input": {"file_path": "a.txt"}},
+        {"tool_name": "Monitor", "tool_input": {"ws": {"url": "wss://events.test"}}},
+        {"tool_name": "mcp__editor__edit"},
+        {"hook_event_name": "Stop"},
+    ],
+)
 def test_other_events_are_left_alone(desk, event):
     assert desk.cli(*HOOK, input=bash_call("ls", **event)) == ""
 
@@ -86,16 +100,42 @@ def test_a_failure_never_passes_a_hold_or_a_policy_that_enforces(desk, packet):
     desk.cli(*HOOK, *observing, input=call, exits=2)
 
 
-def test_the_documented_hook_confines_the_command_wherever_the_agent_stands(world):
+def documented_settings():
     page = (REPO / "docs/claude-code.md").read_text()
-    _, settings = map(json.loads, re.findall(r"```json\n(.*?)```", page, re.DOTALL))
-    hook = settings["hooks"]["PreToolUse"][0]["hooks"][0]["command"]
+    return json.loads(re.findall(r"```json\n(.*?)```", page, re.DOTALL)[1])
+
+
+def test_the_printed_settings_are_the_documented_ones_and_block_when_the_hook_cannot_start(desk):
+    settings = json.loads(desk.cli("hook", "--settings", "--allow"))
+    assert settings == documented_settings()
+    [guard] = settings["hooks"]["PreToolUse"][0]["hooks"]
+    assert guard["onFailure"] == "block"
+    assert (
+        desk.world.plain("/bin/sh", "-c", guard["command"], env={"PATH": "/none"}).returncode == 2
+    )
+
+
+def test_the_printed_settings_keep_options_as_they_were_given(desk):
+    settings = json.loads(
+        desk.cli("hook", "--settings", "--packet", "a b;$c.json", "--as", "dev.1")
+    )
+    words = shlex.split(settings["hooks"]["SessionStart"][0]["hooks"][0]["command"])
+    assert words == ["sandbox", "hook", "--packet=a b;$c.json", "--as=dev.1"]
+    desk.cli("hook", input=bash_call("ls"), exits=2)
+
+
+@pytest.mark.parametrize("tool", ["Bash", "Monitor"])
+def test_the_documented_hook_confines_the_command_wherever_the_agent_stands(world, tool):
+    [entry] = documented_settings()["hooks"]["PreToolUse"]
+    assert re.fullmatch(entry["matcher"], tool)
+    hook = entry["hooks"][0]["command"]
     world.write(".claude/packet.json", PACKET | {"grant": PACKET["grant"] | {EXECUTE: ["cat"]}})
     world.write("src/a.txt", "source\n")
     world.write("src/sandbox/__init__.py", "print('not the launcher')")
     where = {"cwd": world.project / "src", "env": {"CLAUDE_PROJECT_DIR": str(world.project)}}
 
-    event = bash_call("cat a.txt > ../out/copy && echo 'it ran'; echo changed > a.txt")
+    command = "cat a.txt > ../out/copy && echo 'it ran'; echo changed > a.txt"
+    event = bash_call(command, tool_name=tool)
     answer = json.loads(world.plain("sh", "-c", hook, input=event, **where).stdout)
     rewritten = answer["hookSpecificOutput"]["updatedInput"]["command"]
     done = world.plain("bash", "-c", rewritten, **where)
