@@ -56,7 +56,7 @@ def explain(request: Request) -> dict[str, Any]:
                 path
             ): f"{'hidden' if fence.rights & rights.READ else 'read-only'} ({fence.primitive})"
             for path, fences in plan.view.fences.items()
-            for fence in fences
+            for fence in sorted(fences, key=lambda one: one.rights)
             if plan.view.rights(paths.parent(path)) & ~plan.view.rights(path) & fence.rights
         },
         "redacted": [shown(path) for path in plan.files.redacted],

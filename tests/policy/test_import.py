@@ -107,6 +107,20 @@ def test_a_role_makes_no_litter_and_a_protected_path_is_still_read(either):
     assert {"CNAME", ".gitignore"} <= set(ran.record["instances"][WRITE]["held"])
 
 
+def test_git_commits_under_a_role_that_writes_by_name(either):
+    either.git("init", "-q")
+    either.write(".env", "KEY=made-up")
+    grant = {READ: True, EXECUTE: True, "write.repository.project": True}
+    role = {"by_name": True, "grant": grant | {WRITE: ["*.md"]}}
+    flags = "--policy", either.write(either.root / "p.json", {"roles": {"r": role}}), "--as", "r"
+    script = "touch a.md b.txt; git add a.md && git commit -qm one"
+    ran = either.run({"grant": grant | {WRITE: True}}, "sh", "-c", script, flags=flags)
+    assert either.git("ls-tree", "--name-only", "HEAD") == "a.md\n", ran.stderr
+    assert not (either.project / "b.txt").exists()
+    explained = either.cli("explain", "--packet", either.root / "task.json", *flags, "--", "true")
+    assert ".env: hidden" in explained.stdout
+
+
 def test_a_child_writes_no_name_that_its_parent_may_not(either):
     child = either.write("child.json", {"grant": {WRITE: True, EXECUTE: True}})
     script = "touch CNAME; touch README.md; mkdir src; touch src/a src/LICENSE"

@@ -4,15 +4,18 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from datetime import UTC, datetime
 
 import pytest
 
+from sandbox.base import clock
 from sandbox.record.envelope import Key
 from sandbox.record.keys import launcher_key
 from sandbox.record.store import Store
 from tests.review.made_up import new_run, record, seal
 from tests.review.test_queries import on, units
 from tests.review.test_reading import keep
+from tests.world import TESTS
 
 
 def stored(world, *envelopes):
@@ -143,3 +146,15 @@ def test_a_fingerprint_is_trusted_for_a_known_key_and_else_explained(world, sand
     assert sandbox("verify", foreign, "--trust", launcher.fp).exit_code == 1
     done = sandbox("verify", foreign, "--trust", stranger.fp)
     assert (done.exit_code, "give the key itself" in done.stderr) == (2, True)
+
+
+def test_a_pruned_store_keeps_its_policy_requests_and_the_month_s_spend(
+    world, sandbox, monkeypatch
+):
+    shutil.copytree(TESTS / "fixtures/v1/governed/state", world.state)
+    monkeypatch.setattr(clock, "now", lambda: datetime(2026, 12, 31, tzinfo=UTC))
+    before = json.loads(sandbox("policy", "status", "--json").stdout)
+    assert before["month"]["spent"] and before["waiting"] and before["breakers"]
+    assert "removed 6 runs" in sandbox("prune", "--before", "now").stdout
+    assert json.loads(sandbox("policy", "status", "--json").stdout) == before
+    assert sandbox("verify").exit_code == 0
