@@ -29,8 +29,7 @@ static void drop_deleted_claims(void) {
     }
 }
 
-/* Makes what a call has put at `place` the run's own, if its verdict says so. Passes `result` on.
- */
+/* Makes what a call put at `place` the run's own, if its verdict says so. Passes `result` on. */
 long claim(struct place *place, const struct verdict *verdict, long result) {
     if (result < 0 || !verdict->claims)
         return result;
@@ -130,8 +129,10 @@ void judge(const struct place *place, bool is_making, struct verdict *verdict) {
     verdict->refused = verdict->match.flags & VISIBLE;
     if (passes_hidden_link(place))
         verdict->refused = VISIBLE;
-    if (verdict->region.rights & VISIBLE && !is_anchored())
-        verdict->refused |= kernel_reads(place, verdict) ? CHANGE : VISIBLE;
+    /* A moved project may now lie anywhere, so all that is left is what the kernel alone reads. */
+    unsigned rights = verdict->region.rights;
+    if (rights & VISIBLE && (rights & CHANGE || !kernel_reads(place, verdict)) && !is_anchored())
+        verdict->refused = VISIBLE;
 }
 
 /* A symlink on the way to a guarded name would put any file under that name. */

@@ -19,7 +19,8 @@ struct call {
 typedef long handler(const struct call *call);
 
 /* calls.c */
-void start_broker(int listener, int keeper);
+void start_broker(int listener);
+bool is_final(long error);
 long leave_to_kernel(long error);
 
 /* notify.c */
@@ -126,11 +127,11 @@ void flush_events_if_free(void);
 void close_events(void);
 
 /* fences.c */
-void start_fences(int keeper);
 void fence_again(const struct place *place, const struct verdict *verdict);
+void renew_fences(bool all);
 
 /* The handlers, by file. */
-handler on_open, on_openat2, on_truncate;
+handler on_open, on_truncate;
 handler on_exec;
 void make_blanks(const char *folder, int ruleset);
 handler on_mkdir, on_mknod, on_symlink, on_remove;
@@ -139,4 +140,4 @@ int link_as_draft(int file, int folder, struct entry_name *draft);
 handler on_chmod, on_chown, on_utime, on_utimes, on_utimens, on_setxattr, on_removexattr;
 handler on_access, on_stat, on_statx, on_readlink;
 handler on_socket, on_connect, on_bind, on_listen;
-handler on_kill, on_tkill, on_pidfd_kill, on_schedule, on_priority, on_ioprio;
+handler on_kill, on_tkill, on_pidfd_kill, on_schedule, on_priority, on_ioprio, on_foreground;

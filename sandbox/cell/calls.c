@@ -15,14 +15,14 @@ static const struct {
     const char *name;
     handler *handle;
 } handlers[] = {
-    HANDLER(open), HANDLER(openat2), HANDLER(truncate), HANDLER(exec), HANDLER(umask),
+    HANDLER(open), HANDLER(truncate), HANDLER(exec), HANDLER(umask),
     HANDLER(mkdir), HANDLER(mknod), HANDLER(symlink), HANDLER(remove), HANDLER(rename),
     HANDLER(link), HANDLER(chmod), HANDLER(chown), HANDLER(utime), HANDLER(utimes),
     HANDLER(utimens), HANDLER(setxattr), HANDLER(removexattr), HANDLER(access), HANDLER(stat),
     HANDLER(statx), HANDLER(readlink), HANDLER(socket), HANDLER(connect), HANDLER(bind),
     HANDLER(listen), HANDLER(kill), HANDLER(tkill), HANDLER(pidfd_kill), HANDLER(schedule),
     HANDLER(find), HANDLER(chdir),
-    HANDLER(priority), HANDLER(ioprio),
+    HANDLER(priority), HANDLER(ioprio), HANDLER(foreground),
 };
 
 /* The upper half of an int's register means nothing to the kernel, so it must mean nothing here. */
@@ -75,10 +75,15 @@ bool load_calls(const struct message *message) {
     return true;
 }
 
+/* Errors that a child could bring about, to have a call pass that the broker has not seen. */
+bool is_final(long error) {
+    return error == -ENAMETOOLONG || error == -EFAULT || error == -EMFILE || error == -ENOMEM;
+}
+
 /* For a change that is not the broker's to make. The kernel refuses it in its own words, unless
  * there is no Landlock: then a writable mount would let it through. */
 long leave_to_kernel(long error) {
-    return plan.abi && error != -ENAMETOOLONG ? CONTINUE : error;
+    return plan.abi && !is_final(error) ? CONTINUE : error;
 }
 
 static long dispatch(const struct seccomp_notif *notice) {
@@ -117,9 +122,8 @@ static void *serve(void *unused) {
     }
 }
 
-void start_broker(int listener, int keeper) {
+void start_broker(int listener) {
     notifications = listener;
-    start_fences(keeper);
     pthread_t thread;
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);

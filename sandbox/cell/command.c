@@ -1,5 +1,4 @@
-/* The process that becomes the command. Read it from the bottom function down; a failure ends it.
- */
+/* The process that becomes the command. A step that fails ends it. */
 #include <linux/filter.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>

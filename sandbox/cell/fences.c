@@ -1,36 +1,37 @@
-/* Has a secret that appeared or was replaced from outside covered by a mount again. */
+/* The kernel drops a mount when what it covers is replaced from outside. This has the keeper cover
+ * it again, and cover a secret that appears. */
 #include "broker.h"
 #include "kernel.h"
+#include "setup.h"
 
-enum { MAX_COVERS = 10000 };
+enum { CHECKED_EACH_TICK = 32 };
 
-static int keeper = -1;
-
-void start_fences(int channel) {
-    keeper = channel;
-}
-
-static bool is_covered(const char *path) {
+/* `staged` is the number of what is shown in its place, or 0. */
+static void have_covered(const char *path, int staged) {
     struct extended_status status = {0};
     CLOSED int file = open_exact(AT_FDCWD, path, O_PATH | O_NOFOLLOW, 0);
-    return file < 0 || sys_statx(file, 0, &status) < 0 || status.attributes & IS_MOUNT_ROOT;
+    if (file >= 0 && sys_statx(file, 0, &status) == 0 && !(status.attributes & IS_MOUNT_ROOT))
+        ask_keeper((struct record){"cover", staged, .text = path});
 }
 
 /* For a place that the child may not read as it is, though its Landlock rules may let it. */
 void fence_again(const struct place *place, const struct verdict *verdict) {
-    static int count;
     const struct node *exact = verdict->region.exact;
-    bool is_fenced = verdict->match.flags & READ || (exact && verdict->region.folder_rights & READ);
-    if (!(is_fenced || (exact && exact->redacted)) || may(verdict, WRITE) || plan.private ||
-        is_covered(place->path) || rights_below(place->path) || count++ >= MAX_COVERS)
-        return;
-    char staged[16];
-    if (exact && exact->redacted)
-        format(staged, sizeof staged, "%d", exact->staged);
-    else
-        format(staged, sizeof staged, "%s", S_ISDIR(place->status.st_mode) ? "folder" : "file");
-    struct message done = {0};
-    if (send_record(keeper, (struct record){"cover", .text = place->path, .detail = staged}, 0, 0))
-        receive(keeper, &done);
-    forget(&done);
+    bool is_fenced = verdict->match.flags & READ ||
+                     (exact && (exact->redacted || verdict->region.folder_rights & READ));
+    if (is_fenced && !may(verdict, WRITE) && !plan.private && !rights_below(place->path))
+        have_covered(place->path, exact ? exact->staged : 0);
+}
+
+/* Looks at all the Plan's covers, or at the next few. */
+void renew_fences(bool all) {
+    static size_t next;
+    size_t checked = 0;
+    for (size_t left = plan.message.count; left && (all || checked < CHECKED_EACH_TICK); left--) {
+        const struct record *step = &plan.message.records[next++ % plan.message.count];
+        if (is_kind(step, "+mask") || is_kind(step, "+show")) {
+            have_covered(step->text, is_kind(step, "+show") ? node_at(step->text)->staged : 0);
+            checked++;
+        }
+    }
 }

@@ -4,6 +4,7 @@
  * With namespaces it is PID 1. Without, it is a subreaper that the command cannot signal.
  */
 #include <poll.h>
+#include <pthread.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
@@ -13,7 +14,19 @@
 #include "broker.h"
 #include "setup.h"
 
-enum { DAC_OVERRIDE_READ_SEARCH_FOWNER = 0xe, FLUSH_MILLISECONDS = 100 };
+enum { DAC_OVERRIDE_READ_SEARCH_FOWNER = 0xe, TICK_MILLISECONDS = 100 };
+
+static int keeper = -1;
+
+void ask_keeper(struct record request) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    struct message done = {0};
+    pthread_mutex_lock(&lock);
+    if (send_record(keeper, request, NULL, 0))
+        receive(keeper, &done);
+    pthread_mutex_unlock(&lock);
+    forget(&done);
+}
 
 /* The descriptors that the launcher gets, and their names, a line each. */
 static struct {
@@ -117,7 +130,7 @@ static bool witnessed(int number) {
     return sigtimedwait(&wanted, NULL, &(struct timespec){0}) == number;
 }
 
-static pid_t start_command(int keeper, bool own_session) {
+static pid_t start_command(bool own_session) {
     begin_step("Landlock");
     struct rulesets rulesets = make_rulesets();
     confine_self(rulesets.broker);
@@ -133,6 +146,7 @@ static pid_t start_command(int keeper, bool own_session) {
             witnessed(number);
     must(prctl(PR_SET_DUMPABLE, 0, 0, 0, 0), NULL);
     must(chdir("/"), "/");
+    umask((mode_t)plan_number("umask"));
     close(ends[1]);
     close_kept(&rulesets.command);
     for (size_t at = 0; at < COUNT(plan.stdio); at++)
@@ -145,7 +159,7 @@ static pid_t start_command(int keeper, bool own_session) {
     if (!receive(ends[0], &said))
         fail_because("the command's process died");
     if (plan.has_broker)
-        start_broker(said.descriptors[0], keeper);
+        start_broker(said.descriptors[0]);
     forget(&said);
     tell((struct record){"confined", .text = handed.names}, handed.descriptors, handed.count);
     while (handed.count)
@@ -170,13 +184,15 @@ static void pass_on(int number, const char *whom, pid_t command, bool own_group)
 }
 
 /* The command's wait status, or -1 if the launcher ended the run or is gone. */
-static int supervise(pid_t command, int keeper, bool own_group) {
+static int supervise(pid_t command, bool own_group) {
     sigset_t children;
     sigemptyset(&children);
     sigaddset(&children, SIGCHLD);
     int changes = signalfd(-1, &children, SFD_CLOEXEC);
-    struct pollfd waiting[] = {{CONTROL, POLLIN, 0}, {changes, POLLIN, 0}, {keeper, 0, 0}};
-    while (changes >= 0) {
+    int mounts = plan.private ? -1 : open("/proc/self/mountinfo", O_RDONLY | O_CLOEXEC);
+    struct pollfd waiting[] = {
+        {CONTROL, POLLIN, 0}, {changes, POLLIN, 0}, {keeper, 0, 0}, {mounts, POLLPRI, 0}};
+    for (int64_t next_tick = microseconds() + TICK_MILLISECONDS * 1000L; changes >= 0;) {
         int status = 0;
         for (pid_t changed; (changed = reap(&status)) > 0;) {
             if (changed == command && !WIFSTOPPED(status))
@@ -184,9 +200,13 @@ static int supervise(pid_t command, int keeper, bool own_group) {
             if (changed == command)
                 tell((struct record){"stopped", .number = WSTOPSIG(status)}, NULL, 0);
         }
-        if (poll(waiting, COUNT(waiting), plan.has_broker ? FLUSH_MILLISECONDS : -1) <= 0) {
-            flush_events_if_free();
+        if (poll(waiting, COUNT(waiting), TICK_MILLISECONDS) < 0)
             continue;
+        /* A file that is deleted and then written anew has no mount whose loss would tell. */
+        if (waiting[3].revents || microseconds() >= next_tick) {
+            next_tick = microseconds() + TICK_MILLISECONDS * 1000L;
+            renew_fences(waiting[3].revents);
+            flush_events_if_free();
         }
         struct signalfd_siginfo taken;
         if (waiting[2].revents || (waiting[1].revents && read(changes, &taken, sizeof taken) < 0))
@@ -204,8 +224,9 @@ static int supervise(pid_t command, int keeper, bool own_group) {
     return -1;
 }
 
-void be_init(int keeper, bool own_session) {
+void be_init(int channel, bool own_session) {
     struct message born;
+    keeper = channel;
     if (!receive(keeper, &born))
         _exit(125);
     prepare(own_session);
@@ -213,9 +234,9 @@ void be_init(int keeper, bool own_session) {
     forget(&born);
     await_plan();
     build_view();
-    pid_t command = start_command(keeper, own_session);
+    pid_t command = start_command(own_session);
 
-    int status = supervise(command, keeper, own_session);
+    int status = supervise(command, own_session);
     int others = end_everything();
     close_events();
     struct rusage used = {0};

@@ -94,6 +94,11 @@ static void allow_stdio(int descriptor, mode_t mode) {
 
 /* Either is -1 if there is to be none. Under ABI 1 a confined broker could move nothing. */
 struct rulesets make_rulesets(void) {
+    /* Kept open, so that no other folder gets its number. */
+    EACH_RECORD (one, &plan.message, "mark")
+        if (one->number & ANCHOR)
+            hold_to(node_at(one->text),
+                    must(open_exact(AT_FDCWD, one->text, O_PATH, 0), one->text));
     if (!plan.abi)
         return made;
     made.command = must(create(false), NULL);
@@ -105,11 +110,6 @@ struct rulesets make_rulesets(void) {
         allow_stdio(plan.message.descriptors[at], plan.stdio[at].st_mode);
     EACH_RECORD (one, &plan.message, "blanks")
         make_blanks(one->text, made.command);
-    /* Kept open, so that no other folder gets its number. */
-    EACH_RECORD (one, &plan.message, "mark")
-        if (one->number & ANCHOR)
-            hold_to(node_at(one->text),
-                    must(open_exact(AT_FDCWD, one->text, O_PATH, 0), one->text));
     return made;
 }
 

@@ -1,8 +1,9 @@
 /* A cell's first process, the keeper. It starts init, and stays outside the run to do what a
  * confined process cannot: mount over a secret that appears, and clear up if init is killed.
  *
- *     sandbox-cell session|job [PRIVATE]     with PRIVATE, a folder to make, there are no
- * namespaces sandbox-cell remove PRIVATE
+ *     sandbox-cell session|job            a run with namespaces
+ *     sandbox-cell session|job PRIVATE    one without, and the folder to make for it
+ *     sandbox-cell remove PRIVATE
  */
 #include <sched.h>
 #include <sys/prctl.h>
@@ -55,18 +56,20 @@ static void map_ids(pid_t init, const char *name, unsigned own, bool maps_all) {
     write_proc(init, name, ranges);
 }
 
-/* Serves the broker until init is gone. All that it can ask for is to have a path covered. */
-static void cover_on_request(int init, int users, int mounts) {
+/* Serves init until it is gone. Neither request can give the run more than it has. */
+static void serve_init(int init, int users, int mounts, pid_t job) {
     bool is_inside = false;
     for (struct message asked; receive(init, &asked); forget(&asked)) {
         const struct record *request = asked.records;
-        char staged[64];
         if (!is_inside && users >= 0)
             is_inside = setns(users, CLONE_NEWUSER) == 0 && setns(mounts, CLONE_NEWNS) == 0;
-        bool is_name = request->detail[0] != '.' && !strchr(request->detail, '/');
-        if (is_inside && is_name && format(staged, sizeof staged, STAGE "/%s", request->detail))
-            cover(staged, request->text);
-        send_record(init, (struct record){.kind = "covered"}, NULL, 0);
+        if (is_inside && is_kind(request, "cover")) {
+            cover(request->text, (int)request->number);
+        } else if (is_kind(request, "foreground")) {
+            CLOSED int terminal = open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+            tcsetpgrp(terminal, job);
+        }
+        send_record(init, (struct record){.kind = "done"}, NULL, 0);
     }
 }
 
@@ -102,6 +105,7 @@ int main(int count, char **arguments) {
     if (!init)
         be_init(ends[1], own_session);
     /* Out of the caller's job, it outlives a SIGKILL to that job. */
+    pid_t job = getpgrp();
     setpgid(0, 0);
 
     int users = -1, mounts = -1;
@@ -117,7 +121,7 @@ int main(int count, char **arguments) {
     }
     send_record(ends[0], (struct record){"born", .number = init}, NULL, 0);
 
-    cover_on_request(ends[0], users, mounts);
+    serve_init(ends[0], users, mounts, job);
     kill(init, SIGKILL);
     waitpid(init, NULL, 0);
     if (plan.private) {

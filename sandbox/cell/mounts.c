@@ -123,30 +123,31 @@ void place_staged(const char *staged, const char *path) {
     bind_copy(AT_FDCWD, staged, INERT, path);
 }
 
-/* As `place_staged`, for a path that exists. It covers a symlink itself, and not its target. */
-int cover(const char *staged, const char *path) {
-    CLOSED int target = open_exact(AT_FDCWD, path, O_PATH | O_NOFOLLOW, 0);
-    CLOSED int mount = target < 0 ? -1 : copy_of(AT_FDCWD, staged, INERT);
-    return mount < 0 ? -1 : (int)move_onto(mount, target);
-}
-
-/* It stays listed and gives EACCES: without capabilities, mode 0 stops root too. */
-static void mask(const char *path) {
+/* Shows what is staged under that number at `path`, be that a symlink. With 0 the path stays listed
+ * and gives EACCES: without capabilities, mode 0 stops root too. */
+int cover(const char *path, int staged) {
     struct stat status;
-    must(status_of(path, &status), path);
-    must(cover(S_ISDIR(status.st_mode) ? STAGE "/folder" : STAGE "/file", path), path);
+    char source[64];
+    CLOSED int target = open_exact(AT_FDCWD, path, O_PATH | O_NOFOLLOW, 0);
+    if (target < 0 || fstat(target, &status) < 0)
+        return -1;
+    format(source, sizeof source, STAGE "/%d", staged);
+    const char *blank = S_ISDIR(status.st_mode) ? STAGE "/folder" : STAGE "/file";
+    CLOSED int mount = copy_of(AT_FDCWD, staged ? source : blank, INERT);
+    return mount < 0 ? -1 : (int)move_onto(mount, target);
 }
 
 /* Makes `path` a mount point somewhere out of sight, so that it cannot be renamed. A mount in the
  * child's view would do that too, but renames across it would fail with EXDEV. */
 static void pin(const char *path) {
-    char above[PATH_MAX], pinned[PATH_MAX];
-    const char *staged = staged_path();
+    char above[PATH_MAX], pinned[PATH_MAX], staged[64];
+    /* It shows a folder of the host, so it has no name that `cover` could be asked for. */
+    format(staged, sizeof staged, STAGE "/pin-%d", ++staged_count);
     if (!format(above, sizeof above, "%s", path))
         fail(ENAMETOOLONG, path);
     format(pinned, sizeof pinned, "%s%s", staged, strrchr(path, '/'));
     bind_copy(host, dirname(above), INERT, staged);
-    mask(pinned);
+    must(cover(pinned, 0), path);
 }
 
 static void add_scratch(const char *path, unsigned attributes) {
@@ -177,7 +178,7 @@ void apply_in_root(const struct record *step) {
     } else if (is_kind(step, "+blank")) {
         attach(new_blank("111"), path);
     } else if (is_kind(step, "+mask")) {
-        mask(path);
+        must(cover(path, 0), path);
     } else if (is_kind(step, "+show")) {
         const char *staged = staged_path();
         write_new(staged, step, 0444);
@@ -231,7 +232,7 @@ void make_root(void) {
     must(mkdir(STAGE "/folder", 0), NULL);
     must(mknod(STAGE "/file", S_IFREG, 0), NULL);
     if (access("/proc/keys", F_OK) == 0)
-        mask("/proc/keys");
+        must(cover("/proc/keys", 0), "/proc/keys");
 }
 
 /* Lets go of the host. Returns a descriptor of the scratch space. */

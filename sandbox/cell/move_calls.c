@@ -29,10 +29,10 @@ static bool is_own_entry(struct ownership *asked) {
     return look_at((struct entry *)asked) && is_claimed(&((struct entry *)asked)->status);
 }
 
-/* Judges all below a folder under both its names. `new` is NULL where no rule goes by name. */
-static long check_tree(int above, const char *name, const struct match *old,
-                       const struct match *new, int depth, long *budget) {
-    if (new &&is_alike_below(old, new))
+/* Judges all below a folder under both its names. `next` is NULL where no rule goes by name. */
+static long check_tree(int above, const char *name, const struct match *last,
+                       const struct match *next, int depth, long *budget) {
+    if (next && is_alike_below(last, next))
         return 0;
     int folder = depth < MAX_DEPTH ? open_exact(above, name, O_RDONLY | O_DIRECTORY, 0) : -1;
     DIR *listing = folder < 0 ? NULL : fdopendir(folder);
@@ -43,9 +43,9 @@ static long check_tree(int above, const char *name, const struct match *old,
         if (is_dots(entry.name))
             continue;
         entry.status.st_mode = DTTOIF(found->d_type);
-        match_name(old, entry.name, strlen(entry.name), &entry.asked, &before);
-        if (new)
-            match_name(new, entry.name, strlen(entry.name), &entry.asked, &after);
+        match_name(last, entry.name, strlen(entry.name), &entry.asked, &before);
+        if (next)
+            match_name(next, entry.name, strlen(entry.name), &entry.asked, &after);
         if (--*budget < 0 || (found->d_type == DT_UNKNOWN && !look_at(&entry)))
             result = -EXDEV;
         else if ((before.flags | after.flags) & VISIBLE ||
@@ -53,7 +53,7 @@ static long check_tree(int above, const char *name, const struct match *old,
             result = -EACCES;
         else if (S_ISDIR(entry.status.st_mode))
             result =
-                check_tree(folder, entry.name, &before, new ? &after : NULL, depth + 1, budget);
+                check_tree(folder, entry.name, &before, next ? &after : NULL, depth + 1, budget);
     }
     if (listing)
         closedir(listing);
@@ -84,14 +84,24 @@ static long check_move(const struct end *from, const struct end *to) {
         return -EXDEV;
     has_stray_rule |= (source->rights | rights_below(from->place->path)) & READ & ~target->rights;
     long budget = MAX_ENTRIES;
-    const struct match *new = is_own_place(&to->verdict) ? NULL : &to->verdict.match;
-    long result = check_tree(AT_FDCWD, from->place->path, &from->verdict.match, new, 0, &budget);
-    /* Another run could add to it meanwhile, so the launcher looks there again at the end. */
-    if (!result && new &&budget < MAX_ENTRIES)
-        emit((struct record){"made", .text = to->place->path});
+    const struct match *next = is_own_place(&to->verdict) ? NULL : &to->verdict.match;
+    long result = check_tree(AT_FDCWD, from->place->path, &from->verdict.match, next, 0, &budget);
     if (result == -EACCES)
         emit((struct record){"guarded inside", .text = from->place->path});
     return result;
+}
+
+/* Another run's broker could swap or fill what was checked, just before it moves. If other names
+ * are guarded below its new place, the launcher looks there again at the end. */
+static void note_arrival(const struct end *from, const struct end *to) {
+    struct stat now;
+    if (is_own_place(&from->verdict) || is_own_place(&to->verdict) ||
+        (is_alike_below(&from->verdict.match, &to->verdict.match) &&
+         !(to->verdict.match.flags & NO_LINK)))
+        return;
+    if (status_of(to->place->path, &now) < 0 || !S_ISREG(now.st_mode) ||
+        !is_same_file(&now, &from->place->status))
+        emit((struct record){"made", .text = to->place->path});
 }
 
 /* Judges `to` as the new name of what is at `from`. A file with another name is never claimed. */
@@ -176,6 +186,10 @@ long on_rename(const struct call *call) {
     else
         result = or_errno(
             sys_renameat2(old.folder, entry_of(&old).text, new.folder, entry_of(&new).text, flags));
+    if (!result)
+        note_arrival(&from, &to);
+    if (!result && swaps)
+        note_arrival(&to, &from);
     return claim(&new, &to.verdict, result);
 }
 

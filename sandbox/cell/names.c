@@ -59,7 +59,7 @@ static uint32_t next_character(const unsigned char *name, size_t length, size_t 
         return first;
     size_t more = first >= 0xf0 ? 3 : first >= 0xe0 ? 2 : 1, taken = 0;
     uint32_t code = first & 0x3fU >> more;
-    for (; taken<more && * at + taken<length && name[*at + taken]>> 6 == 2; taken++)
+    for (; taken < more && *at + taken < length && (name[*at + taken] & 0xc0) == 0x80; taken++)
         code = code << 6 | (name[*at + taken] & 0x3fU);
     if (first < 0xc0 || first > 0xf7 || taken < more || code < least[more] || code > 0x10ffff ||
         (code >= 0xd800 && code <= 0xdfff))

@@ -12,7 +12,8 @@ enum { MAX_JOBS = 256, JOB_STACK_BYTES = 1 << 18, UMASK_MICROSECONDS = 20000 };
 
 int notifications = -1;
 static atomic_int jobs;
-static pid_t umask_from;
+/* The thread whose umask the broker has; -1 while the whole run has the one it began with. */
+static pid_t umask_from = -1;
 
 /* It fails only if the caller was killed or interrupted meanwhile. */
 void answer(uint64_t id, long result) {
@@ -83,7 +84,7 @@ long write_memory(const struct call *call, long address, void *from, size_t size
 void take_umask_of(const struct call *call) {
     static int64_t taken_at;
     int64_t now = microseconds();
-    if (call->thread == umask_from && now - taken_at < UMASK_MICROSECONDS)
+    if (umask_from < 0 || (call->thread == umask_from && now - taken_at < UMASK_MICROSECONDS))
         return;
     long mask = proc_field(call->thread, "status", "Umask", 8);
     umask(mask < 0 ? 077 : (mode_t)mask);

@@ -163,7 +163,7 @@ static long open_once(const struct call *call, int flags) {
     unsigned how = (flags & O_NOFOLLOW || is_new ? 0 : FOLLOW) | (flags & O_PATH ? AS_HANDLE : 0);
     long error = locate(call, call->folder, call->path, how, &place);
     if (error)
-        return error == -ENAMETOOLONG ? error : CONTINUE;
+        return is_final(error) ? error : CONTINUE;
     mode_t found = place.status.st_mode;
     struct verdict verdict;
     judge(&place, !found && flags & O_CREAT, &verdict);
@@ -204,22 +204,11 @@ static long open_once(const struct call *call, int flags) {
 }
 
 /* If another process makes or removes the file meanwhile, it is looked at afresh. */
-static long open_with(const struct call *call, int flags) {
+long on_open(const struct call *call) {
     long result = CHANGED;
     for (int tries = 0; result == CHANGED && tries < 100; tries++)
-        result = open_once(call, flags);
+        result = open_once(call, (int)call->flags);
     return result == CHANGED ? -EAGAIN : result;
-}
-
-long on_open(const struct call *call) {
-    return open_with(call, (int)call->flags);
-}
-
-/* The filter refuses it wherever the broker would have to act, so it is only ever noted. */
-long on_openat2(const struct call *call) {
-    int flags = 0;
-    return read_memory(call, call->buffer, &flags, sizeof flags) < 0 ? CONTINUE
-                                                                     : open_with(call, flags);
 }
 
 long on_truncate(const struct call *call) {

@@ -1,5 +1,5 @@
 /* The Plan's fixed paths, in a hash table that a path is looked up in a part at a time. */
-#include "plan.h"
+#include "broker.h"
 
 /* How long a folder that was seen in its place is taken to be there still. */
 enum { TRUSTED_MICROSECONDS = 1000 };
@@ -106,7 +106,13 @@ bool is_in_place(struct node *node) {
 
 /* False once the project was moved from outside: the Plan's names then mean other files. */
 bool is_anchored(void) {
-    return !anchor || is_in_place(anchor);
+    static bool has_told;
+    if (!anchor || is_in_place(anchor))
+        return true;
+    if (!has_told)
+        emit((struct record){"moved", .text = anchor->path});
+    has_told = true;
+    return false;
 }
 
 void doubt_places(void) {

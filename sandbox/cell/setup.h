@@ -3,8 +3,9 @@
 
 #include "plan.h"
 
-/* init.c. `keeper` is a channel to the keeper. */
-_Noreturn void be_init(int keeper, bool own_session);
+/* init.c. `channel` leads to the keeper. */
+_Noreturn void be_init(int channel, bool own_session);
+void ask_keeper(struct record request);
 
 /* command.c */
 _Noreturn void become_command(int init, int ruleset, bool own_group);
@@ -18,7 +19,7 @@ void apply_in_root(const struct record *step);
 const char *staged_path(void);
 void place_staged(const char *staged, const char *path);
 int seal_root(int64_t scratch_bytes);
-int cover(const char *staged, const char *path);
+int cover(const char *path, int staged);
 
 /* private.c */
 void make_private(const char *private);

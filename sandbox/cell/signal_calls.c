@@ -1,5 +1,5 @@
-/* Without a PID namespace: keeps signals and scheduling to the run's own processes. All that is
- * checked lies in registers, which cannot change while the caller waits. */
+/* The calls that name a process. Without a PID namespace they are kept to the run's own. All that
+ * is checked lies in registers, which cannot change while the caller waits. */
 #include "broker.h"
 #include "kernel.h"
 #include "setup.h"
@@ -67,4 +67,13 @@ long on_priority(const struct call *call) {
 long on_ioprio(const struct call *call) {
     const long one_process = 1;
     return call->who == one_process ? on_schedule(call) : -EPERM;
+}
+
+/* In a PID namespace the caller's job is group 0, and a shell gives the terminal back to that. */
+long on_foreground(const struct call *call) {
+    pid_t group = -1;
+    if (read_memory(call, call->buffer, &group, sizeof group) < 0 || group)
+        return CONTINUE;
+    ask_keeper((struct record){.kind = "foreground"});
+    return 0;
 }

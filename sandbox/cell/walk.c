@@ -125,7 +125,7 @@ static long name_folder(const struct call *call, long folder, struct place *plac
         close_kept(&proc);
         format(path, sizeof path, "/proc/%d", thread = call->thread);
         proc = open(path, O_PATH | O_CLOEXEC);
-        result = read_name(proc, link, place);
+        result = proc < 0 ? -errno : read_name(proc, link, place);
     }
     if (result == -ENAMETOOLONG) {
         CLOSED int deep = open_descriptor(call, folder);
@@ -204,8 +204,7 @@ static long read_link(const struct call *call, struct place *place, char *target
     return or_errno(link < 0 ? -1 : readlinkat(link, "", target, size));
 }
 
-/* Whether this is one of the links to a process's open files, which lead there whatever they say.
- */
+/* A link to a file that a process has open leads there, whatever it says. */
 static bool is_open_file(const struct place *place) {
     return starts_with(place->path, "/proc/") && strstr(place->path, "/fd/");
 }
@@ -218,8 +217,7 @@ static long reopen(struct place *place) {
     return name_after_file(place);
 }
 
-/* A part at a time. What is left to walk lies at the end of `rest`, so a target can go before it.
- */
+/* A part at a time. What is left lies at the end of `rest`, so a link's target fits before it. */
 static long walk(const struct call *call, bool follows, struct place *place) {
     char rest[2 * MAX_PATH], target[PATH_MAX];
     char *at = memcpy(rest + sizeof rest - place->length - 1, place->path, place->length + 1);

@@ -35,6 +35,7 @@ _CHANGING = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC)
 _AT_FLAGS = {"AT_SYMLINK_NOFOLLOW": 0x100, "AT_REMOVEDIR": 0x200}
 _AT_EMPTY_PATH = 0x1000
 _SET_DUMPABLE = 4
+_SET_FOREGROUND = 0x5410  # TIOCSPGRP
 
 # (errno or action, call, conditions); a condition is (argument, comparison, value[, value]).
 Rule = tuple[int, str, list[tuple[Any, ...]]]
@@ -121,6 +122,9 @@ def _compile(features: frozenset[str]) -> Filter:
             flags = calls[name].arguments.index("flags")
             rules.append((pyseccomp.ALLOW, name, [_has(flags, _AT_EMPTY_PATH)]))
             rules.append((pyseccomp.NOTIFY, name, [(flags, "MASKED_EQ", _AT_EMPTY_PATH, 0)]))
+        elif name == "ioctl" and name in calls:
+            rules.append((pyseccomp.NOTIFY, name, [(1, "EQ", _SET_FOREGROUND)]))
+            rules.append((pyseccomp.ALLOW, name, [(1, "NE", _SET_FOREGROUND)]))
         else:
             rules.append((pyseccomp.NOTIFY if name in calls else pyseccomp.ALLOW, name, []))
     # Where two filters disagree the stricter wins, so refusals need no place in the allow-list.
@@ -175,8 +179,8 @@ def _refusals(features: frozenset[str]) -> Iterator[Rule]:
         # The broker could not read the calls of an undumpable process, so this is passed over.
         yield 0, "prctl", [_equals(0, _SET_DUMPABLE), (1, "EQ", 0)]
     yield from _socket_refusals(features)
-    if features & {BROKERED, OPEN_TRUNCATE, AS_ROOT}:
-        # Its flags are in memory, where the filter cannot see them. Callers fall back to openat.
+    if features & {"opens", BROKERED, OPEN_TRUNCATE, AS_ROOT}:
+        # Its flags are in memory, and change how a path is read. Callers fall back to openat.
         yield errno.ENOSYS, "openat2", []
     if OPEN_TRUNCATE in features:
         for name, flags in (("open", 1), ("openat", 2)):

@@ -52,13 +52,18 @@ def aftermath(files: Files, resolver: Resolver) -> Aftermath:
     if not files.guards.rules:
         return Aftermath([], [], [])
     before = files.survey
-    may_have_planted = not files.held_by_name or any("/.git/" in f"{one}/" for one in files.made)
+    made = files.made.copy()
+    is_in_git = (one == "/" or "/.git/" in f"{one}/" for one in made)
+    may_have_planted = not files.held_by_name or any(is_in_git)
     try:
         now = files.surveyor.there_now(files.granted, before, git=may_have_planted)
         planted = dict(_planted_in_git(files, now, resolver) if may_have_planted else ())
     except Refused:
         # The run has grown a tree past what can be searched.
         now, planted = Survey(unsearched=files.surveyor.trees), {}
+    known = {*before.runnable.values()}
+    for path, version in now.runnable.items():
+        planted |= {path: p.SCHEDULE} if version not in known and _may_plant(path, files) else {}
     exposed, fenced = {}, {fence.path for fence in before.fences} | files.creates.keys()
     for fence in now.fences:
         is_new = fence.path not in fenced
@@ -74,7 +79,9 @@ def aftermath(files: Files, resolver: Resolver) -> Aftermath:
         if (secret := files.guards.guard_at(path, READ)) and _could_read(path, files):
             exposed[path] = _primitive(secret, READ, resolver)
     more = {*_unsearched(files, now, resolver)} - {*_unsearched(files, before, resolver)}
-    more |= {resolver.shown(one.path) for one in now.secrets if one.path in files.made}
+    # Also those that are gone: the run may have deleted one after reading it.
+    own = (path for path in made if files.guards.refused(path) & READ)
+    more |= {*map(resolver.shown, own), *["**"] * ("/" in made or "/" in files.met)}
     return Aftermath(_listed(planted, resolver), _listed(exposed, resolver), sorted(more))
 
 
@@ -82,9 +89,8 @@ def _could_read(secret: str, files: Files) -> bool:
     """Whether only the cell's look at its name stood in the way. A fence goes with its file."""
     is_fenced = secret in files.view.fences
     is_readable = files.view.rights(paths.parent(secret) if is_fenced else secret) & READ
-    return bool(
-        is_readable and (is_fenced or files.guards.refused(secret, files.made.__contains__) & READ)
-    )
+    refused = files.guards.refused(secret, lambda one: one in files.made and one not in files.met)
+    return bool(is_readable and (is_fenced or refused & READ))
 
 
 def _new_tokens(files: Files, now: Survey) -> Iterator[str]:
@@ -104,7 +110,7 @@ def _is_breach(fence: Fence, files: Files) -> bool:
         return False
     if files.held_by_name:
         # Another run can add to a folder while the cell looks through it for a move.
-        if files.made.isdisjoint(paths.ancestors(fence.path)):
+        if files.made.isdisjoint((fence.path, *paths.ancestors(fence.path))):
             return False
         return bool(files.guards.refused(fence.path, lambda _: True) & WRITE)
     if fence.primitive == p.REPOSITORY or "/.git/" in f"{fence.path}/":
@@ -123,10 +129,13 @@ def _planted_in_git(files: Files, now: Survey, resolver: Resolver) -> Iterator[t
         now.unsearched += search.closed
     for entry in sorted(entries):
         for path in git.would_run(entry, resolver.project, entries):
-            # What was there before the run is fenced, so the View gives no right to write it.
-            is_lifted = files.guards.lifted(path, p.SCHEDULE) & WRITE
-            if not is_lifted and files.view.rights(path) & WRITE:
+            if _may_plant(path, files):
                 yield path, p.SCHEDULE
+
+
+def _may_plant(path: str, files: Files) -> bool:
+    """What was there before the run is fenced, so the View gives no right to write it."""
+    return bool(files.view.rights(path) & WRITE & ~files.guards.lifted(path, p.SCHEDULE))
 
 
 def _primitive(fence: Fence, right: int, resolver: Resolver) -> str:

@@ -28,12 +28,14 @@ def tables(
     sockets: Iterable[str],
 ) -> setup.Broker:
     shares_host = own.folder != setup.PRIVATE
+    # A project that is a mount of its own stays in its place, whatever happens on the host.
+    zone = resolver.zone
     reached = (cwd, own.home, own.folder, *sockets)
     marked = {
         setup.PINNED: layout.pinned,
         setup.PREMADE: [path for path, is_file in files.creates.items() if not is_file],
         setup.PASSED: on_the_way(files, resolver, *reached) if shares_host else (),
-        setup.ANCHOR: [resolver.zone] if shares_host and resolver.zone else (),
+        setup.ANCHOR: [zone] if zone and (shares_host or layout.rights(paths.parent(zone))) else (),
     }
     marks: dict[str, int] = {}
     for mark, places in marked.items():

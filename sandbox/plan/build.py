@@ -138,7 +138,7 @@ def build(
         held={primitive: sorted(holds[primitive]) for primitive in sorted(holds)},
         variables=tuple(sorted({*grant.env_pass, *grant.env_set})),
         layers=_layers(host, routes, bool(layout.brokered), bool(flags)),
-        weaknesses=tuple(held.weaknesses(host.tier, host.landlock_abi, files)),
+        weaknesses=tuple(held.weaknesses(host.tier, host.landlock_abi, files, features or ())),
         blind_spot=flags.blind_spot if flags else None,
         state=host.state,
         mounts=mounting.mounts if mounting else {},

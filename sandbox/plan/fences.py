@@ -15,6 +15,7 @@ from sandbox.grant.primitives import CREDENTIAL, SELF_GRANT
 from sandbox.linux.rights import CHANGE, READ, VISIBLE
 from sandbox.plan import catalog, disk
 from sandbox.plan.following import Followed, Follower, InGit, with_targets
+from sandbox.plan.git import would_run_unguarded
 from sandbox.plan.guards import Guard, Guards, glob_guard
 from sandbox.plan.redaction import redacted
 from sandbox.plan.resolve import Resolver
@@ -40,6 +41,8 @@ class Survey:
     guards: list[Guard] = field(default_factory=list)
     venvs: frozenset[str] = frozenset()
     repositories: list[str] = field(default_factory=list)
+    # What git would run from places that no guard holds, each as it was when it was found.
+    runnable: dict[str, disk.Stamp | None] = field(default_factory=dict)
     # Each file in reach that may hold a token, as it was when it was read.
     configs: dict[str, disk.Stamp | None] = field(default_factory=dict)
     redacted: dict[str, bytes] = field(default_factory=dict)
@@ -170,6 +173,11 @@ class Surveyor:
         named = follower.named(tuple(self._named(places, reach, survey)))
         in_git = self._in_git(follower, places) if git and self.trees else InGit()
         survey.repositories = list(in_git.repositories)
+        if reach.writes:
+            heads = [path for path in found.notable if path.endswith("/HEAD")]
+            known = survey.repositories or kept.repositories
+            runnable = would_run_unguarded(heads, known, resolver.project)
+            survey.runnable = {path: disk.version(path) for path in runnable}
         survey.left_open += self.usual.too_wide + self._asked.too_wide
         for one in (usual, asked, named, in_git.followed):
             survey.left_open += one.left_open

@@ -40,6 +40,8 @@ def _features(host: Host, call: Invocation, layout: Layout) -> Iterator[str]:
         yield from (seccomp.OPEN_SIGNALS, *(["signals"] if shares_host else []))
     if abi < landlock.FENCES_UNIX_SOCKETS:
         yield from ("connections", seccomp.OPEN_UNIX_SOCKETS)
+    if call.terminal and not (shares_host or host.own_sessions):
+        yield "terminal"
     if not abi:
         yield seccomp.NO_LANDLOCK
     if os.geteuid() == 0:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping
 
 from sandbox.base import paths
@@ -93,9 +94,7 @@ def would_run(entry: str, project: str, checked: Container[str]) -> Iterator[str
         yield from _unless_in_git(entry, target or _pointer(entry, paths.parent(entry)), checked)
         return
     for directory in with_modules(entry):
-        for name in ("worktrees", "modules"):
-            # The guards go by these names, and git would follow a symlink to others.
-            yield from _symlinks(f"{directory}/{name}", deep=name == "modules")
+        yield from _detours(directory)
         for place in _with_worktrees(directory):
             for file in (f"{place}/config", f"{place}/config.worktree"):
                 yield from [file] if disk.mode_of(file) and not _is_inert(file, project) else []
@@ -106,6 +105,30 @@ def would_run(entry: str, project: str, checked: Container[str]) -> Iterator[str
             if disk.mode_of(common := f"{place}/commondir"):
                 is_usual = place != directory and _pointer(common, place) == directory
                 yield from [] if is_usual and not os.path.islink(common) else [common]
+
+
+def would_run_unguarded(heads: Iterable[str], guarded: Iterable[str], project: str) -> list[str]:
+    """The same, where no guard's name reaches: in a bare repository, or behind a new symlink.
+
+    `heads` are files called HEAD, and `guarded` are git directories whose files are fenced.
+    """
+    bare = [
+        folder
+        for folder in map(paths.parent, heads)
+        if "/.git/" not in f"{folder}/"
+        if disk.mode_of(f"{folder}/commondir")
+        or (disk.mode_of(f"{folder}/objects") and disk.mode_of(f"{folder}/refs"))
+    ]
+    places = (place for one in bare for two in with_modules(one) for place in _with_worktrees(two))
+    parts = {place for place, count in Counter(places).items() if count > 1}
+    found = [path for one in bare if one not in parts for path in would_run(one, project, ())]
+    return found + [link for directory in guarded for link in _detours(directory)]
+
+
+def _detours(directory: str) -> Iterator[str]:
+    """The guards go by these names, and git would follow a symlink to others."""
+    for name in ("worktrees", "modules"):
+        yield from _symlinks(f"{directory}/{name}", deep=name == "modules")
 
 
 def _unless_in_git(pointer: str, target: str | None, checked: Container[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """What a child can reach in fact, from the view and the routes that are applied."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from sandbox.base import paths
 from sandbox.errors import Refused
@@ -92,7 +92,7 @@ def refuse_weaker(what: str, excess: Iterable[str]) -> Refused:
     )
 
 
-def weaknesses(tier: str, abi: int, files: Files) -> list[str]:
+def weaknesses(tier: str, abi: int, files: Files, features: Container[str]) -> list[str]:
     if tier == "node":
         return [
             "no kernel layer: a bug in Node, or a symlink in a granted folder, leads out",
@@ -110,6 +110,8 @@ def weaknesses(tier: str, abi: int, files: Files) -> list[str]:
     project = files.view.project
     if tier == "full" and project and not files.view.rights(project) & READ:
         found += [PROJECT_METADATA] if abi and files.shows_project else []
+    if "opens" not in features and any(one.rights & READ for one in files.granted):
+        found.append("untraced: a secret that appears in a granted folder could be read unnoticed")
     if tier == "landlock":
         found += [
             "file metadata is visible everywhere: existence, size, times, owner and link targets",

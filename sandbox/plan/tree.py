@@ -29,7 +29,7 @@ MAX_WATCHED_TREES = 8
 _IDLE_SECONDS = 300
 _MAX_TREES, _MAX_KNOWN_FOLDERS, _MAX_QUERIES = 512, 400_000, 64
 PACKAGE_FOLDERS = frozenset(table("guards")["packages"]["installed"])
-NOT_ENTERED = PACKAGE_FOLDERS | {".git", "__pycache__"}
+NOT_ENTERED = PACKAGE_FOLDERS | {".git"}
 _KERNELS = frozenset(("/proc", "/sys", "/dev"))
 T = TypeVar("T")
 

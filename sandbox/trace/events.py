@@ -17,6 +17,7 @@ from sandbox.trace.recorder import NODE, NODE_HINT, Change, Recorder
 from sandbox.trace.usage import Usage
 
 MAX_SETTLED = 20_000
+MAX_NOTED = 5_000
 _HAS_FOLDER, _REOPENED, _REFUSED_BY_NAME = 1, 2, 4
 _FOLLOWING = frozenset(("read", "read new", "write", "alter", "unnamed", "start", "socket"))
 _CHANGES: dict[str, tuple[int, Change]] = {
@@ -60,8 +61,9 @@ class Events:
         self._spelled, self._last = "", Place("", 0)
         self._others: dict[str, Callable[[str, int, int], object]] = {
             "spelled": lambda text, *_: setattr(self, "_spelled", text),
-            "made": lambda text, *_: plan.files.made.add(text),
-            "met": lambda text, *_: plan.files.met.add(text),
+            "made": lambda text, *_: _note(plan.files.made, text),
+            "met": lambda text, *_: _note(plan.files.met, text),
+            "moved": self._moved,
             "unreadable": lambda *_: setattr(usage, "gap", _UNREADABLE),
             "endpoint": self._endpoint,
             "abstract": self._abstract,
@@ -157,6 +159,11 @@ class Events:
         elif port and not is_stream:
             denied.add(p.ENDPOINT, target, "network", None, "only TCP passes the gateway")
 
+    def _moved(self, project: str, *_: int) -> None:
+        self._plan.files.met.add("/")
+        hint = "the project was moved during the run, so its files are refused; run it again"
+        self._usage.denied.add(p.WRITE_PROJECT, project, "supervisor", None, hint)
+
     def _abstract(self, name: str, *_: int) -> None:
         hint = "the host's abstract sockets are never reached"
         self._usage.denied.add(p.ENDPOINT, f"unix:@{name[1:]}", "landlock", None, hint)
@@ -182,6 +189,11 @@ class Events:
         else:
             what = f"{permission} {resource}".strip() or "a call"
             denied.add(p.SELF, what, NODE, None, NODE_HINT)
+
+
+def _note(places: set[str], path: str) -> None:
+    """The child chooses how many there are. Past the limit, "/" stands for any."""
+    places.add(path if len(places) < MAX_NOTED or path in places else "/")
 
 
 def _named(host: str, port: int) -> str:
