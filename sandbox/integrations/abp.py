@@ -69,9 +69,23 @@ class _Importer:
             roles.setdefault(name, self._role(None, Section(role=name)))
         for name in given.altitudes.keys() - given.roles.keys():
             self._say(f"altitudes.by_role.{name}: left out: that role is not defined")
+        self._check_names()
         policy = {"schema": POLICY_SCHEMA, "roles": roles, "agents": agents}
         optional = {"services": services, "observe": self._observed()}
         return policy | {key: value for key, value in optional.items() if value}
+
+    def _check_names(self) -> None:
+        """A misspelt name only narrows, but nobody would know why."""
+        given = self.given
+        known = {name.casefold() for name in given.roles}.union(*map(_names, given.agents))
+        for place, names in (
+            *((f"{entry.place}: {entry.text}", owners) for entry, owners in given.common.protected),
+            *((f"agents.{address}.under", agent.under) for address, agent in given.agents.items()),
+            *((f"restricted_secrets: {one.variable}", one.agents) for one in given.secrets),
+        ):
+            for name in names:
+                if name.casefold() not in known:
+                    self._say(f"{place}: {name!r} is no role or agent, so it gives nobody anything")
 
     def _role(self, address: str | None, agent: Section) -> dict[str, Any]:
         name, common = str(agent.role), self.given.common

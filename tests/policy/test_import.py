@@ -107,6 +107,7 @@ def test_a_role_makes_no_litter_and_a_protected_path_is_still_read(either):
     assert {"CNAME", ".gitignore"} <= set(ran.record["instances"][WRITE]["held"])
 
 
+@pytest.mark.slow
 def test_git_commits_under_a_role_that_writes_by_name(either):
     either.git("init", "-q")
     either.write(".env", "KEY=made-up")
@@ -153,7 +154,13 @@ def test_whatever_is_not_exact_is_listed_and_prose_is_not(desk):
     ):
         assert note in inexact
     assert "_note" not in inexact
+    assert "no role or agent" not in inexact
     assert ".about" not in inexact
+
+
+def test_a_misspelt_owner_is_named(desk):
+    document = {"roles": {"lead": {}}, "common": {"protected": [{"glob": "a", "owner": "laed"}]}}
+    assert "'laed' is no role or agent" in imported(desk, desk.world.write("abp.json", document))[1]
 
 
 def test_home_can_be_given(desk):
