@@ -21,11 +21,11 @@ from sandbox.plan import (
     command,
     environment,
     filtering,
-    git,
     held,
     node_layer,
     private,
     sockets,
+    spellings,
 )
 from sandbox.plan.command import Command
 from sandbox.plan.fences import Given
@@ -36,6 +36,7 @@ from sandbox.plan.mounting import LOOKS_ABSENT, OWN, PLAIN, TMP, Mounting, pinne
 from sandbox.plan.private import Private
 from sandbox.plan.profiles import user_folder
 from sandbox.plan.resolve import Resolver
+from sandbox.plan.settings import Settings
 from sandbox.plan.view import Fence, View, freeze, hide
 
 if TYPE_CHECKING:
@@ -69,10 +70,13 @@ def build(
 
     passed = environment.passed(grant, call.environ, call.withheld)
     holds = held.held(grant, files, resolver, passed)
-    env = _variables(grant, call, host, own, files, routes, passed)
+    settings = Settings(call, resolver, own, files, parent).carry(grant)
+    holds[p.SELF] |= settings.listed
+    env = _variables(grant, call, host, own, files, routes, passed | settings.env)
+    env["PWD"] = spellings.working_directory(call, resolver)
+    spellings.keep_links(call, env, resolver, files.view)
     assets = {**routes.files, env["SANDBOX_PACKET"]: call.packet}
-    if "git" in files.runtime.profiles:
-        assets[env["GIT_CONFIG_GLOBAL"]] = git.identity(host.home, {} if parent else call.environ)
+    assets |= settings.assets
     for preset in call.presets:
         argv, env = preset.applied(started.argv, env, host.home)
         started = started._replace(argv=argv)
@@ -206,13 +210,10 @@ def _variables(
     passed: Mapping[str, str],
 ) -> dict[str, str]:
     name = private.user_name()
-    env = environment.basic(call.environ) | {"USER": name, "LOGNAME": name, "PWD": call.cwd}
-    for profile in files.runtime.profiles.values():
-        env |= profile.env
-    if "git" in files.runtime.profiles:
-        env |= {"GIT_CONFIG_GLOBAL": f"{own.assets}/gitconfig", "GIT_CONFIG_NOSYSTEM": "1"}
+    env = environment.basic(call.environ) | {"USER": name, "LOGNAME": name}
+    env |= files.runtime.env
     # These follow what is passed: the caller's own values would name places that are not there.
-    env |= {key: value for key, value in passed.items() if key != "GIT_CONFIG_GLOBAL"}
+    env |= passed
     env |= {"PATH": ":".join(files.runtime.path), "HOME": own.home, "TMPDIR": own.tmp} | routes.env
     if agents := [path for path in grant.instances(p.SIGNING) if "gpg-agent" not in path]:
         env["SSH_AUTH_SOCK"] = agents[0]
@@ -289,7 +290,7 @@ def _places(
     steps += [("folder", own.assets, "", 0o555 if mounting else 0)]
     steps += [("file", path, content, 0o444) for path, content in assets.items()]
     steps += private.client(own) if grant.spawn else []
-    steps += private.shortcuts(own, resolver, files.granted)
+    steps += private.shortcuts(own, resolver, files.granted, files.runtime.configs)
     return steps, regions, mounting
 
 

@@ -12,7 +12,7 @@ from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant
 from sandbox.grant.primitives import EXECUTE as EXECUTE_HOST
 from sandbox.linux.rights import EXECUTE, READ
-from sandbox.plan import disk, profiles, programs
+from sandbox.plan import disk, git_settings, profiles, programs
 from sandbox.plan.fences import PACKAGE, site_folders
 from sandbox.plan.model import Host, Invocation, Plan
 from sandbox.plan.private import Private
@@ -75,7 +75,7 @@ def with_runtime(
     known = profiles.load(None if resolver.in_project(own_profiles) else own_profiles)
     path = programs.search_path(call.environ, call.cwd, reads)
     path = [folder for folder in path if not (parent and folder == parent.private.bin)]
-    runtime = Runtime(resolver, known, path, reads)
+    runtime = Runtime(resolver, known, path, reads, call.vouched, host.cache)
     program = find(call, grant, path, private, parent)
     entry = None
     if not paths.within(program, private.folder):
@@ -88,6 +88,14 @@ def with_runtime(
             resolver.warnings.append(f"{EXECUTE_HOST}: {instance} is not on PATH")
     if any(one.primitive == EXECUTE_HOST for one in runtime.allowances):
         runtime.add_starters()
+    if "git" in runtime.profiles:
+        runtime.add_git(
+            parent.files.runtime.git
+            if parent
+            else git_settings.of_caller(host.home, resolver.project, call.vouched)
+        )
+    if ALL in grant.instances(EXECUTE_HOST):
+        runtime.let_all_start()
     if grant.spawn:
         runtime.add_command(sys.executable)
         for folder in (PACKAGE, f"{DATA_ROOT}/policies", f"{DATA_ROOT}/profiles", *site_folders()):

@@ -12,9 +12,8 @@ from sandbox.grant.variables import looks_secret
 _BASIC = frozenset(
     ("LANG", "LANGUAGE", "TZ", "TERM", "COLORTERM", "NO_COLOR", "FORCE_COLOR", "COLUMNS", "LINES")
 )
-_LOCALE = frozenset(
-    f"LC_{part}" for part in ("ALL", "COLLATE", "CTYPE", "MESSAGES", "MONETARY", "NUMERIC", "TIME")
-)
+_CATEGORIES = "ALL ADDRESS COLLATE CTYPE IDENTIFICATION MEASUREMENT MESSAGES MONETARY NAME NUMERIC"
+_LOCALE = frozenset(f"LC_{part}" for part in f"{_CATEGORIES} PAPER TELEPHONE TIME".split())
 
 
 def basic(environ: Mapping[str, str]) -> dict[str, str]:

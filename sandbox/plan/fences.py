@@ -126,7 +126,8 @@ class Surveyor:
         self.usual = catalog.of_host(resolver.home, resolver.project, given.moved)
         self._asked = catalog.of_caller(resolver.home, resolver.project, given.asked)
 
-    def survey(self, allowances: Iterable[Allowance]) -> Survey:
+    def survey(self, allowances: Iterable[Allowance], configs: Iterable[str] = ()) -> Survey:
+        """`configs` may hold tokens, besides those that the table names."""
         reach, survey = _Reach(allowances, self._resolver.zone), Survey()
         for tree in paths.outermost(self.trees):
             survey.guards += self.usual.within(tree) + self._asked.within(tree)
@@ -137,6 +138,8 @@ class Surveyor:
                 f"deny: {len(survey.fences):,} paths would be hidden, past the limit of "
                 f"{MAX_FENCES:,}; deny their folder, or grant less"
             )
+        for path in (disk.follow(config, {}) for config in configs):
+            survey.configs[path] = disk.version(path)
         for path in survey.configs:
             if (clean := redacted(path)) is not None:
                 survey.redacted[path] = clean

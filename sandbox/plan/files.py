@@ -1,5 +1,6 @@
 """Turns a grant's file primitives, a runtime and the fences around them into a View."""
 
+import json
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -111,13 +112,29 @@ def named_allowances(grant: Grant, resolver: Resolver) -> tuple[list[Allowance],
         else:
             resolver.warnings.append(f"{one.primitive}: {one.instance} does not exist")
     if p.REPOSITORY in grant.primitives:
-        found = git.directories(resolver.project)
+        there = git.directories(resolver.project)
+        found = [path for path in there if _is_the_projects(path, grant, resolver)]
         allowances += [Allowance(path, VISIBLE, p.REPOSITORY, GIT_DIRECTORY) for path in found]
         if found and found != [pointer := f"{resolver.project}/.git"]:
             allowances.append(Allowance(pointer, READ, p.REPOSITORY, GIT_DIRECTORY))
-        if not found and p.WRITE_PROJECT not in grant.primitives:
+        if not there and p.WRITE_PROJECT not in grant.primitives:
             resolver.warnings.append(f"{p.REPOSITORY}: the project has no git directory")
     return allowances, creates
+
+
+def _is_the_projects(directory: str, grant: Grant, resolver: Resolver) -> bool:
+    """A git directory that does not name the project as its own has to be named by the grant."""
+    both = (p.READ_HOST, p.WRITE_HOST)
+    is_named = all(directory in grant.instances(primitive) for primitive in both)
+    if is_named or git.points_back(directory, resolver.project):
+        return True
+    shown = resolver.shown(directory)
+    fix = json.dumps({primitive: [shown] for primitive in both})
+    said = f"{p.REPOSITORY}: .git leads to {shown}; if that is this project's, also grant {fix}"
+    if stat.S_ISLNK(disk.mode_of(f"{resolver.project}/.git")):
+        raise Refused(f"grant: {said}")
+    resolver.warnings.append(said)
+    return False
 
 
 def assemble(
@@ -138,7 +155,7 @@ def assemble(
     if any(ALL in grant.instances(primitive) for primitive in GUARDED):
         usual = surveyor.usual.locate()
         granted += _all_of(grant, usual.direct + usual.linked)
-    survey = surveyor.survey([*granted, *runtime.allowances])
+    survey = surveyor.survey([*granted, *runtime.allowances], runtime.configs)
     survey.guards += names.guards
     survey.left_open += [paths.parent(resolver.absolute(pattern)) for pattern in names.ways]
     of_a_kind = [fence for fence in survey.fences if fence not in survey.never_given]

@@ -1,9 +1,9 @@
-"""Finds git's directories and settings by reading files. Git itself is never run."""
+"""Finds git's directories, and every file and setting in them that could make it run code later."""
 
 import os
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator
 
 from sandbox.base import paths
 from sandbox.base.globs import is_among
@@ -19,19 +19,37 @@ _SECTION = r"(?m)^[ \t]*(?:\[\s*([\w.-]+)[^\n]*?\])?[ \t]*"
 _LINE = _SECTION + r"""(?:([\w-]+)[ \t]*=((?:"(?:\\.|[^"\\\n])*"|\\.|[^"#;\n])*))?"""
 
 
+def leads_to(entry: str) -> str | None:
+    """The git directory that a `.git` is, links to or names."""
+    if disk.is_folder(entry):
+        return entry
+    target = disk.follow(entry, {})
+    return target if disk.is_folder(target) else _pointer(entry, paths.parent(entry))
+
+
 def directories(project: str) -> list[str]:
     """The project's git directory; for a linked worktree, the one that it shares too."""
     entry = f"{project}/.git"
-    if disk.is_folder(entry):
-        return [entry]
-    own = _pointer(entry, project)
-    if not own:
-        return []
-    # The project's `.git` file could point anywhere, so the directory has to point back.
-    if _pointer(f"{own}/gitdir", own) == entry and paths.name(paths.parent(own)) == "worktrees":
+    own = leads_to(entry)
+    if own == entry or not own:
+        return [own] if own else []
+    if _is_worktree(own, entry):
         return [paths.parent(paths.parent(own))]
-    worktree = dict(settings(f"{own}/config", "/")).get("core.worktree")
-    return [own] if worktree and disk.follow(os.path.join(own, worktree), {}) == project else []
+    is_git = all(disk.mode_of(f"{own}/{name}") for name in ("HEAD", "objects", "refs"))
+    return [own] if is_git and not paths.within(project, own) else []
+
+
+def points_back(directory: str, project: str) -> bool:
+    """A `.git` that is a file or a symlink could lead to any repository of the user's."""
+    entry = f"{project}/.git"
+    if paths.below(directory, project) or _is_worktree(leads_to(entry) or "/", entry):
+        return True
+    worktree = dict(settings(f"{directory}/config", "/")).get("core.worktree")
+    return bool(worktree and disk.follow(os.path.join(directory, worktree), {}) == project)
+
+
+def _is_worktree(own: str, entry: str) -> bool:
+    return _pointer(f"{own}/gitdir", own) == entry and paths.name(paths.parent(own)) == "worktrees"
 
 
 def with_modules(directory: str) -> Iterator[str]:
@@ -166,23 +184,6 @@ def _is_inert(file: str, project: str) -> bool:
     return True
 
 
-def identity(home: str, environ: Mapping[str, str]) -> bytes:
-    """A global config with the caller's name and email, and no other setting of theirs."""
-    base = environ.get("XDG_CONFIG_HOME") or f"{home}/.config"
-    files = [f"{base}/git/config", f"{home}/.gitconfig"]
-    if "GIT_CONFIG_GLOBAL" in environ:
-        files = [environ["GIT_CONFIG_GLOBAL"]]
-    found = {
-        key: value for file in ("/etc/gitconfig", *files) for key, value in settings(file, home)
-    }
-    # In a user namespace another user's checkout has no owner that git could recognise.
-    text = "[safe]\n\tdirectory = *\n[user]\n"
-    for key in ("name", "email"):
-        if value := found.get(f"user.{key}"):
-            text += '\t{} = "{}"\n'.format(key, re.sub(r'(["\\])', r"\\\1", value))
-    return os.fsencode(text)
-
-
 def settings(file: str, home: str, depth: int = 0) -> Iterator[tuple[str, str]]:
     """Each `section.key` and its value, and ("included", path) for each file that it pulls in."""
     section = ""
@@ -193,10 +194,8 @@ def settings(file: str, home: str, depth: int = 0) -> Iterator[tuple[str, str]]:
         if key.lower() == "path" and section in ("include", "includeif") and depth < 4:
             included = os.path.normpath(os.path.join(paths.parent(file), _from_home(value, home)))
             yield "included", included
-            for pair in settings(included, home, depth + 1):
-                # Whether a condition holds is git's to say, so it can fence and cannot name.
-                if section == "include" or not pair[0].startswith("user."):
-                    yield pair
+            # Whether its condition holds or not, since it may hold later.
+            yield from settings(included, home, depth + 1)
         elif key:
             yield f"{section}.{key.lower()}", value
 

@@ -24,7 +24,9 @@ DEVICES = {
 }
 DEVICES |= {"/dev/random": READ, "/dev/urandom": READ}
 # What a fresh /proc would show of the machine, and nothing of its processes.
-PROC_FACTS = ("cpuinfo", "meminfo", "stat", "uptime", "loadavg", "version", "filesystems", "sys")
+PROC_FACTS = (
+    "cpuinfo", "meminfo", "stat", "uptime", "loadavg", "version", "filesystems", "cgroups", "sys",
+)  # fmt: skip
 
 
 class Layout(NamedTuple):

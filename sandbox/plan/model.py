@@ -51,6 +51,8 @@ class Invocation(NamedTuple):
     allow_weaker: bool = False
     fences: tuple[Fence, ...] = ()
     withheld: frozenset[str] = frozenset()
+    # The variables that may lead to files: under a ceiling the launcher's, and not its client's.
+    vouched: Mapping[str, str] = {}
     packet: bytes = b"{}"
     presets: "tuple[Preset, ...]" = ()
 

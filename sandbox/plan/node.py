@@ -17,6 +17,7 @@ _OPTIONS = (
     "--allow-worker", "--allow-wasi", "--allow-net", "--allow-inspector", "--allow-ffi",
     "--allow-openssl-store", "--allow-fs-vfs",
 )  # fmt: skip
+_EARLY = rb"release/v20\.[0-6]\."
 CHANNEL = "node:permission-model:"
 _ALWAYS = ("addons", "worker", "wasi", "inspector", "ffi", "openssl-store", "fs-vfs")
 
@@ -28,7 +29,7 @@ def is_node(path: str) -> bool:
 def features(binary: str, cache_folder: str | None) -> frozenset[str]:
     """The options that `binary` knows. It is read and not run, since it is not confined yet."""
     found = os.stat(binary)
-    identity = f"node-{found.st_dev}-{found.st_ino}-{found.st_size}-{found.st_ctime_ns}"
+    identity = f"node2-{found.st_dev}-{found.st_ino}-{found.st_size}-{found.st_ctime_ns}"
     return _features(binary, identity, cache_folder)
 
 
@@ -55,6 +56,9 @@ def _search(binary: str) -> set[str]:
         start = max(image.find(b"--allow-fs-read\0"), 0)
         # The option table's strings lie together.
         table = image[max(start - 2**22, 0) : start + 2**22] if start else b""
+        # Before 20.7 only the last of each flag counts, and paths that start alike are confused.
+        if re.search(_EARLY, table):
+            return set()
         found = {word for word in _OPTIONS if f"{word}\0".encode() in table}
         return found | ({CHANNEL} if found and image.find(CHANNEL.encode()) >= 0 else set())
     return set()

@@ -1,8 +1,9 @@
 """Decides whether a run gets Node's permission flags, and with which paths."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from sandbox.base import paths
 from sandbox.errors import Refused
 from sandbox.grant import primitives as p
 from sandbox.grant.model import Grant
@@ -63,7 +64,7 @@ def plan(
     if not node.switch(known):
         if alone or (binary and grant.node_permission is True):
             field = "isolation: the node tier" if alone else "node_permission: true"
-            raise Refused(f"{field} needs a command that is Node 20 or later")
+            raise Refused(f"{field} needs a command that is Node 20.7 or later")
         return None
 
     scratch = [own.tmp, own.home, own.shm, *([] if alone else ["/tmp", own.slash_tmp])]
@@ -73,7 +74,7 @@ def plan(
     if not alone:
         # Node judges a path as it is spelled, and the kernel judges where it leads.
         reads += [*resolver.links, "/proc", "/dev", *made_up_etc(own)]
-        writes += ["/dev", *(link for link in resolver.links if _is_writable(link, files))]
+        writes += ["/dev", *_spellings(writes, resolver.links, files)]
     network = not alone or p.WORLD in grant.primitives
     words = node.flags(known, reads, writes, programs=starts_programs, network=network, alone=alone)
     if alone:
@@ -86,8 +87,15 @@ def plan(
     )
 
 
-def _is_writable(link: str, files: Files) -> bool:
-    return bool(files.view.rights(disk.follow(link, {})) & CHANGE)
+def _spellings(writes: list[str], links: Iterable[str], files: Files) -> list[str]:
+    """The same places, by way of each symlink."""
+    found = []
+    for link in links:
+        target = disk.follow(link, {})
+        found += [link] if files.view.rights(target) & CHANGE else []
+        below = [path for path in writes if paths.below(path, target)]
+        found += [paths.join(link, paths.relative(path, target)) for path in below]
+    return found
 
 
 def _also_held(

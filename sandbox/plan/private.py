@@ -126,7 +126,9 @@ def client(private: Private) -> list[Step]:
     ]
 
 
-def shortcuts(private: Private, resolver: Resolver, granted: Iterable[Allowance]) -> Iterator[Step]:
+def shortcuts(
+    private: Private, resolver: Resolver, granted: Iterable[Allowance], configs: Iterable[str]
+) -> Iterator[Step]:
     """Granted `~` paths appear under the child's HOME too, where tools look for them."""
     home, places = resolver.home, set()
     for one in granted:
@@ -142,5 +144,6 @@ def shortcuts(private: Private, resolver: Resolver, granted: Iterable[Allowance]
         places |= {
             link for link in links if paths.below(link, home) and not resolver.in_project(link)
         }
+    places |= {config for config in configs if paths.below(config, home)}
     for place in paths.outermost(places):
         yield "shortcut", paths.join(private.home, paths.relative(place, home)), place, 0

@@ -7,13 +7,17 @@ from functools import lru_cache
 from typing import Any
 
 from sandbox.base.documents import suggestion
-from sandbox.base.globs import is_among
+from sandbox.base.globs import is_glob, matches_name
 from sandbox.base.tables import DATA_ROOT
 from sandbox.errors import Refused
 from sandbox.plan import disk
 
 MAX_BYTES = 2**18
-_LISTS = ("programs", "markers", "read", "helpers", "starts", "routine")
+_LISTS = (
+    "programs", "markers", "roots", "read", "helpers", "settings", "starts", "routine", "variables",
+)  # fmt: skip
+_STARTS = {"read": ("/", "~/", "{prefix}"), "roots": ("/", "~/", "$"), "settings": ("/", "~/")}
+_MAX_LEVELS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,15 +28,45 @@ class Profile:
     always: bool = False
     programs: list[str] = field(default_factory=list)
     markers: list[str] = field(default_factory=list)
+    levels: int = 0
+    guess: bool = False
+    roots: list[str] = field(default_factory=list)
     read: list[str] = field(default_factory=list)
+    settings: list[str] = field(default_factory=list)
+    variables: list[str] = field(default_factory=list)
     helpers: list[str] = field(default_factory=list)
     starts: list[str] = field(default_factory=list)
     routine: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     script: dict[str, list[str]] | None = None
 
-    def is_for(self, program: str) -> bool:
-        return is_among(program, self.programs)
+
+@lru_cache(maxsize=4096)
+def matching(profiles: tuple[Profile, ...], name: str, real_name: str) -> tuple[Profile, ...]:
+    """Those for a program that is called `name`, and whose file is called `real_name`."""
+    by_name, patterned = _index(profiles)
+    found = {one for each in (name, real_name) for one in by_name.get(each, ())}
+    for start, pattern, profile in patterned:
+        for each in (name, real_name):
+            if start in each and (pattern == "*" or matches_name(pattern, each)):
+                found.add(profile)
+    return tuple(one for one in profiles if one in found)
+
+
+@lru_cache(maxsize=8)
+def _index(
+    profiles: tuple[Profile, ...],
+) -> tuple[dict[str, list[Profile]], list[tuple[str, str, Profile]]]:
+    """A pattern comes with its first plain part, which spares most names the matching."""
+    by_name: dict[str, list[Profile]] = {}
+    patterned = []
+    for profile in profiles:
+        for pattern in profile.programs:
+            by_name.setdefault(pattern, []).append(profile)
+            if is_glob(pattern):
+                plain = pattern.lstrip("*").partition("*")[0].partition("[")[0].partition("?")[0]
+                patterned.append((plain, pattern, profile))
+    return by_name, patterned
 
 
 def user_folder(home: str) -> str:
@@ -74,17 +108,20 @@ def _checked(written: str, value: Any) -> Any:
     key = written.strip().lower()
     if key in _LISTS:
         texts = _texts(key, value)
-        for path in texts if key == "read" else ():
-            if not path.startswith(("/", "~/", "{prefix}")):
-                raise ValueError(f"read: {path!r} must start with /, ~/ or {{prefix}}")
+        for path in texts if key in _STARTS else ():
+            if not path.startswith(starts := _STARTS[key]):
+                allowed = f"{', '.join(starts[:-1])} or {starts[-1]}"
+                raise ValueError(f"{key}: {path!r} must start with {allowed}")
         return texts
     if key == "script" and isinstance(value, dict) and value.keys() <= {"inline", "valued"}:
         return {name: _texts(f"script.{name}", options) for name, options in value.items()}
     if key == "env" and isinstance(value, dict):
         return dict(zip(value, _texts(key, list(value.values())), strict=True))
-    if key == "always" and isinstance(value, bool):
+    if key in ("always", "guess") and isinstance(value, bool):
         return value
-    known = (*_LISTS, "script", "env", "always")
+    if key == "levels" and type(value) is int and 0 <= value <= _MAX_LEVELS:
+        return value
+    known = (*_LISTS, "script", "env", "always", "guess", "levels")
     if key in known:
         raise ValueError(f"{key}: this value has the wrong form; see docs/profiles.md")
     raise ValueError(f"unknown key {written!r}; {suggestion(key, known)}")

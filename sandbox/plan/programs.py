@@ -11,36 +11,22 @@ DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
 def search_path(environ: Mapping[str, str], cwd: str, sees: disk.Sees) -> list[str]:
-    """PATH, with pyenv's shims replaced by the versions that they would start."""
-    folders = []
+    """PATH, with a version manager's shims replaced by the versions that they would start."""
+    folders: list[str] = []
     for folder in environ.get("PATH", DEFAULT_PATH).split(":"):
         folder = os.path.normpath(os.path.join(cwd, folder))
-        root = paths.parent(folder)
-        if paths.name(folder) == "shims" and disk.is_folder(f"{root}/versions"):
-            versions = _pyenv_versions(root, environ, cwd, sees)
-            folders += [f"{root}/versions/{version}/bin" for version in versions]
-        else:
-            folders.append(folder)
+        behind = None
+        if paths.name(folder) == "shims":
+            from sandbox.plan import shims
+
+            behind = shims.behind(folder, environ, cwd, sees)
+        folders += [folder] if behind is None else behind
     return list(dict.fromkeys(folders))
 
 
 def trusted_path(environ: Mapping[str, str], cwd: str) -> tuple[str, ...]:
     """Where the programs are that a ceiling lends to any run: on PATH, or the launcher's own."""
     return (*search_path(environ, cwd, disk.sees_all), paths.parent(sys.executable))
-
-
-def _pyenv_versions(root: str, environ: Mapping[str, str], cwd: str, sees: disk.Sees) -> list[str]:
-    files = [paths.join(folder, ".python-version") for folder in (cwd, *paths.ancestors(cwd))]
-    texts = (disk.head(file, 1024) for file in (*filter(sees, files), f"{root}/version"))
-    chosen = environ.get("PYENV_VERSION") or next(filter(None, texts), b"").decode(
-        "utf-8-sig", "replace"
-    )
-    installed = [item.name for item in disk.entries(f"{root}/versions")]
-    installed.sort(key=lambda name: [part.zfill(4) for part in name.split(".")], reverse=True)
-    found = []
-    for wanted in chosen.replace(":", " ").split():
-        found += [name for name in installed if f"{name}.".startswith(f"{wanted}.")][:1]
-    return found
 
 
 def which(name: str, folders: Sequence[str]) -> str | None:

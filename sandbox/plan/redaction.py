@@ -1,7 +1,9 @@
 """Takes the tokens out of config that tools need: `.npmrc`, `pip.conf`, git's remotes."""
 
+import os
 import re
 
+from sandbox.grant.variables import redact_command
 from sandbox.plan import disk
 
 _MAX_BYTES = 2**20
@@ -10,13 +12,29 @@ _SECRET_LINE = (
     rb"[ \t]*[=: ](?![ \t]*\"?\$\{\w+\}\"?\s*$)[^\n]*\n?"
 )
 _WEB_LOGIN = rb"(?i)(?<=http://)[^/\s@]+@|(?<=https://)[^/\s@]+@|(?<=://)[^/\s@:]*:[^/\s@]*@"
+_SECRET_ELEMENT = (
+    rb"(?is)(<!--.*?-->)|<([\w.-]*(?:password|passphrase|token|secret|key|httpHeaders))>.*?</\2>"
+)
+
+
+def holds_secret(text: str) -> bool:
+    """Whether a setting's name or value has the shape of a secret, or of a URL with a login."""
+    if len(text) > 2**16 or re.search(_WEB_LOGIN, os.fsencode(text)):
+        return True
+    # The user in `ssh://git@host` is no secret.
+    words = re.sub(r"://[^/\s@]+@", "://", text).split()
+    return redact_command(words, ()) != words or bool(
+        re.search(r"(?i)bearer |authorization:", text)
+    )
 
 
 def redacted(path: str) -> bytes | None:
     """The file without its tokens, or None if it holds none."""
     content = disk.head(path, _MAX_BYTES)
     clean = re.sub(_WEB_LOGIN, b"", content) if content else content
-    if content:
+    if path.endswith(".xml"):
+        clean = re.sub(_SECRET_ELEMENT, lambda found: found[1] or b"", clean)
+    elif content:
         clean = re.sub(_SECRET_LINE, _unless_header, clean)
     return None if clean == content and len(content) < _MAX_BYTES else clean
 

@@ -1,8 +1,9 @@
 """Works out what the command and the granted programs need: interpreters, libraries, helpers."""
 
+import glob
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -12,8 +13,10 @@ from sandbox.grant.instances import ALL
 from sandbox.grant.primitives import EXECUTE as EXECUTE_HOST
 from sandbox.grant.primitives import SELF
 from sandbox.linux.rights import EXECUTE, READ
-from sandbox.plan import disk, programs
-from sandbox.plan.profiles import Profile
+from sandbox.plan import cgroups, conffiles, disk, elf, packages, programs
+from sandbox.plan.git_settings import Setting, is_kind
+from sandbox.plan.installs import Installs
+from sandbox.plan.profiles import Profile, matching
 from sandbox.plan.resolve import Resolver
 from sandbox.plan.search import Search
 from sandbox.plan.view import Allowance
@@ -36,6 +39,16 @@ class Loan(NamedTuple):
     venv: str | None = None
 
 
+class Copy(NamedTuple):
+    """A file or folder that a setting names, as the child finds it at `place`."""
+
+    spelled: str
+    real: str
+    place: str
+    # By name in the folder. A file has one entry, "".
+    content: Mapping[str, bytes]
+
+
 def is_system(path: str) -> bool:
     return path.startswith(("/usr/", "/bin/", "/sbin/", "/lib/")) or path in SYSTEM
 
@@ -50,21 +63,41 @@ def _system_places(entry: str) -> tuple[tuple[str, ...], dict[str, str]]:
 
 
 class Runtime:
-    """Collects allowances. `reads` says which files the requester of a nested run can read."""
+    """Collects allowances. `reads` says which files the requester of a nested run can read.
+
+    `environ` holds the variables that may lead to an install, and `cache` is a folder.
+    """
 
     def __init__(
-        self, resolver: Resolver, profiles: Sequence[Profile], path: list[str], reads: disk.Sees
+        self,
+        resolver: Resolver,
+        profiles: Sequence[Profile],
+        path: list[str],
+        reads: disk.Sees,
+        environ: Mapping[str, str] | None = None,
+        cache: str | None = None,
     ) -> None:
-        self._resolver, self._all, self.path, self._reads = resolver, profiles, path, reads
+        self._resolver, self._all, self.path, self._reads = resolver, tuple(profiles), path, reads
+        self._environ, self._cache = environ or {}, cache
         self.allowances: list[Allowance] = []
         self.profiles: dict[str, Profile] = {}
         self.interpreters: list[str] = []
         self.loans: list[Loan] = []
+        self.env: dict[str, str] = {}
+        # The files among `allowances` that are shown without their tokens.
+        self.configs: list[str] = []
+        self.git: tuple[Setting, ...] = ()
+        self.copies: dict[str, Copy] = {}
+        self.from_caller: list[str] = []
         self._asked_for = ""
         self._seen: set[tuple[object, ...]] = set()
+        self._installs = Installs(resolver, self._environ)
         for profile in profiles:
             if profile.always:
                 self._apply(profile, None, SELF)
+        self.allowances += [
+            Allowance(one, READ, SELF, cgroups.ROOT) for one in cgroups.limit_files()
+        ]
 
     def add_command(self, program: str) -> None:
         self._named_program(program, SELF, None)
@@ -99,9 +132,40 @@ class Runtime:
             if path := programs.which(name, ["/usr/bin", "/bin"]):
                 self._named_program(path, EXECUTE_HOST, None)
 
-    def profiles_of(self, program: str) -> list[Profile]:
-        names = {paths.name(program), paths.name(os.path.realpath(program))}
-        return [one for one in self._all if any(map(one.is_for, names))]
+    def add_git(self, settings: tuple[Setting, ...]) -> None:
+        """Git passes over a hook that it cannot see, and fails on one that it may not start."""
+        self.git, resolver = settings, self._resolver
+        named = {one.key: one.value for one in settings if is_kind(one, "folders")}
+        for path in (path for path in named.values() if path.startswith("/")):
+            links: dict[str, str] = {}
+            real = disk.follow(path, links, resolver.sees)
+            if disk.is_folder(real) and not any(map(resolver.in_project, (real, *links))):
+                self.lend_setting(resolver.canonical(path), links)
+                self.add_readable(real)
+        if any(one.key.startswith("filter.") and one.value == "cat" for one in settings):
+            self._program("/bin/cat", SELF, None, named=False)
+
+    def lend_setting(self, path: str, links: Iterable[str]) -> None:
+        why = "named in the caller's settings"
+        self.loans += [Loan(path, path, why, place) for place in (path, *links)]
+
+    def let_all_start(self) -> None:
+        """With `true` for programs, also those that an install keeps for itself."""
+        self.allowances += [
+            Allowance(one.path, EXECUTE, EXECUTE_HOST, ALL)
+            for one in self.allowances
+            if one.rights == READ and not one.path.startswith(("/usr/", "/etc/", "/sys/"))
+        ]
+
+    def habits(self, cwd: str) -> tuple[str, ...]:
+        """The profiles' `routine` patterns, with what {above} and {path} stand for."""
+        places = {"{above}": list(paths.ancestors(cwd)), "{path}": self.path}
+        written = dict.fromkeys(one for each in self.profiles.values() for one in each.routine)
+        named = [disk.follow(place, {}) for one in written for place in places.get(one, ())]
+        return (*(one for one in written if one not in places), *map(glob.escape, named))
+
+    def profiles_of(self, program: str) -> Sequence[Profile]:
+        return matching(self._all, paths.name(program), paths.name(os.path.realpath(program)))
 
     def _everything(self, readable: Iterable[str]) -> None:
         for path in ("/usr", *readable):
@@ -140,40 +204,93 @@ class Runtime:
         if (path, primitive, instance) in self._seen:
             return
         self._seen.add((path, primitive, instance))
-        real = resolver.canonical(path)
+        links: dict[str, str] = {}
+        real = disk.follow(path, links, resolver.sees)
+        resolver.links |= links
         if not (self._reads(real) and disk.is_program(real)):
             return
-        trusted = named or is_system(real) or self._is_on_path(real)
-        names, install = {paths.name(path), paths.name(real)}, None
-        for profile in self._all:
-            if any(map(profile.is_for, names)):
-                prefix = self._prefix(profile, paths.parent(real))
+        is_chosen = trusted = named or is_system(real) or self._is_on_path(real)
+        install, known = None, matching(self._all, paths.name(path), paths.name(real))
+        for profile in known:
+            prefix = self._installs.above(profile, paths.parent(real))
+            if not profile.guess:
                 trusted, install = trusted or prefix is not None, install or prefix
                 self._apply(profile, prefix, primitive)
         if paths.name(paths.parent(path)) == "bin" and not is_system(path):
-            trusted |= self._venv(resolver.canonical(paths.parent(paths.parent(path))), real)
+            is_in_venv = self._venv(resolver.canonical(paths.parent(paths.parent(path))), real)
+            trusted, is_chosen = trusted or is_in_venv, is_chosen and not is_in_venv
         self._allow(real, EXECUTE | (READ if trusted else 0), primitive, instance)
         if trusted:
             self._lend(real, install)
+        if is_chosen and not (install or resolver.in_project(real)):
+            self._guess_install(real, links, known, primitive, instance)
+        if trusted and (instance != ALL or not (install or is_system(real))):
+            self._libraries(real, primitive)
+        is_profiled = any(profile.programs != ["*"] for profile in known)
+        if instance != ALL and is_system(real) and not is_profiled:
+            for file in conffiles.of_program(real, self._cache):
+                self.add_readable(file)
         for word in programs.shebang(real):
             found = word if word.startswith("/") else programs.which(word, self.path)
             if found:
                 self.interpreters += [found] if primitive == SELF else []
                 self._program(found, primitive, ALL if instance == ALL else None, named=False)
 
+    def _guess_install(
+        self,
+        real: str,
+        links: Iterable[str],
+        known: Sequence[Profile],
+        primitive: str,
+        instance: str | None,
+    ) -> None:
+        """No marker says what it is, so its files count as the program's own, and no more."""
+        if real.startswith(("/usr/lib/", "/usr/share/", "/usr/bin/", "/usr/local/lib/")):
+            return
+        if inner := packages.wrapped(real):
+            self._program(inner, primitive, instance if instance == ALL else None, named=True)
+            return
+        found = list(packages.of_node_program(real, links, self._reads))
+        for path in found:
+            self._borrow(path, READ, SELF)
+        for profile in () if found else known:
+            if profile.guess and (prefix := self._installs.above(profile, paths.parent(real))):
+                self._apply(profile, prefix, primitive)
+        if paths.parent(real) == (base := f"{self._resolver.home}/.local") + "/bin":
+            # As `pip install --user` leaves it. A venv's Python does not look there.
+            starts = programs.shebang(real)[-1:]
+            if starts and "python" in starts[0] and "/.local/" not in starts[0]:
+                for path in disk.matches(base, "lib/python3*/site-packages"):
+                    self._borrow(path, READ, SELF)
+                    self.env["PYTHONUSERBASE"] = base
+
+    def _libraries(self, real: str, primitive: str) -> None:
+        wanted = [one for one in self._environ.get("LD_LIBRARY_PATH", "").split(":") if "/" in one]
+        wanted = [self._resolver.absolute(folder) for folder in wanted]
+        if (loader := elf.header(real).loader) and not loader.startswith(("/lib", "/usr/lib")):
+            place = disk.follow(loader, {}, self._resolver.sees)
+            if loader.startswith("/") and self._reads(place) and elf.header(place).is_library:
+                self._borrow(loader, READ | EXECUTE, primitive)
+        for path in elf.libraries(real, wanted, self._reads):
+            self._borrow(path, READ, SELF)
+            if path.rpartition("/")[0] in wanted:
+                self.env["LD_LIBRARY_PATH"] = ":".join(wanted)
+
+    def _borrow(self, path: str, rights: int, primitive: str) -> None:
+        """A file of the program that was asked for. The project's are for the grant to give."""
+        real = self._resolver.canonical(path)
+        has_it = (
+            one.rights & rights == rights for one in self.allowances if paths.within(real, one.path)
+        )
+        if not (self._resolver.in_project(real) or any(has_it)):
+            self._lend(real)
+            self._allow(real, rights, primitive)
+
     def _is_on_path(self, real: str) -> bool:
         found = programs.which(paths.name(real), self.path)
         return bool(
             found and not self._resolver.in_project(found) and os.path.samefile(found, real)
         )
-
-    def _prefix(self, profile: Profile, folder: str) -> str | None:
-        """The install that `folder` is the `bin` of, if it has one of the profile's markers."""
-        prefix, resolver = paths.parent(folder), self._resolver
-        personal = (resolver.home, f"{resolver.home}/.local", resolver.project)
-        if paths.name(folder) != "bin" or any(paths.within(place, prefix) for place in personal):
-            return None
-        return prefix if any(Search().matches(prefix, one) for one in profile.markers) else None
 
     def _venv(self, venv: str, real: str) -> bool:
         """Whether `real` is a file of the virtual environment at `venv`."""
@@ -187,9 +304,9 @@ class Runtime:
             self._lend(venv, venv=venv)
             for part in _VENV_PARTS:
                 self._within(venv, part, READ, SELF)
-            for profile in self._all:
-                prefix = self._prefix(profile, resolver.canonical(base[1]))
-                if prefix and profile.is_for("python3"):
+            for profile in matching(self._all, "python3", "python3"):
+                prefix = self._installs.above(profile, resolver.canonical(base[1]))
+                if prefix and not profile.guess:
                     self._apply(profile, prefix, SELF)
         return bool(base) and paths.below(real, venv)
 
@@ -199,8 +316,17 @@ class Runtime:
         ):
             return
         self._seen.add((profile, prefix, primitive))
-        self.profiles[profile.name] = profile
-        if prefix:
+        if profile.roots and (profile, primitive) not in self._seen:
+            self._seen.add((profile, primitive))
+            for root in self._installs.at_roots(profile):
+                self._apply(profile, root, primitive)
+        if profile.name not in self.profiles:
+            self.profiles[profile.name] = profile
+            self._settings(profile)
+        for name, value in profile.env.items():
+            if prefix or "{prefix}" not in value:
+                self.env[name] = value.replace("{prefix}", prefix or "")
+        if prefix and not profile.guess:
             self._lend(prefix, prefix)
         wanted = [(entry, READ, SELF) for entry in profile.read]
         for entry, rights, under in wanted + [
@@ -209,8 +335,9 @@ class Runtime:
             if entry.startswith("{prefix}"):
                 # The system's libraries are all readable already.
                 if prefix and not (prefix == "/usr" and rights == READ and "}/lib" in entry):
-                    self._within(prefix, entry.removeprefix("{prefix}").lstrip("/"), rights, under)
-            elif entry.startswith(("/usr/", "/lib", "/etc/", "/sys/")):
+                    pattern = entry.removeprefix("{prefix}").lstrip("/")
+                    self._within(prefix, pattern, rights, under, is_guessed=profile.guess)
+            elif entry.startswith(("/usr/", "/lib", "/etc/", "/sys/", "/var/")):
                 places, links = _system_places(entry)
                 self._resolver.links |= links
                 for place in places:
@@ -221,11 +348,23 @@ class Runtime:
             elif helper := programs.which(entry, self.path):
                 self._program(helper, primitive, None, named=False)
 
-    def _within(self, prefix: str, pattern: str, rights: int, primitive: str) -> None:
+    def _settings(self, profile: Profile) -> None:
+        resolver = self._resolver
+        for path in filter(os.path.isfile, map(resolver.absolute, profile.settings)):
+            links: dict[str, str] = {}
+            real = disk.follow(path, links, resolver.sees)
+            if self._reads(real) and not any(map(resolver.in_project, (real, *links))):
+                self.lend_setting(resolver.canonical(path), links)
+                self.add_readable(real)
+                self.configs.append(path)
+
+    def _within(
+        self, prefix: str, pattern: str, rights: int, primitive: str, *, is_guessed: bool = False
+    ) -> None:
         """A symlink cannot lead a prefix's runtime out of that prefix."""
         for path in Search().matches(prefix, pattern) if pattern else [prefix]:
             if paths.within(real := self._resolver.canonical(path), prefix):
-                self._allow(real, rights, primitive)
+                (self._borrow if is_guessed else self._allow)(real, rights, primitive)
 
     def _allow(self, path: str, rights: int, primitive: str, instance: str | None = None) -> None:
         resolver = self._resolver

@@ -196,6 +196,7 @@ class Admission:
             fences=self._fences(decision),
             presets=tuple(self._presets.values()),
             withheld=frozenset(one.env for one in credentials if one and one.env),
+            vouched=os.environ if self._ceiling.binds else request.environ,
             packet=self._packet_copy(),
         )
         declared = decision.grant if decision.grant is not decision.enforced else None
@@ -250,14 +251,13 @@ class Admission:
             "learn": request.learning,
         }
         program = plan.setup.program
+        passed = environment.passed(plan.grant, call.environ, call.withheld)
         is_own = paths.within(program, plan.private.folder)
         return Launch(
             program=storable(paths.name(program) if is_own else disk.follow(program, {})),
             tier=plan.tier,
             path=[storable(disk.follow(folder, {})) for folder in plan.files.runtime.path],
-            variables=sorted(
-                map(storable, environment.passed(plan.grant, call.environ, call.withheld))
-            ),
+            variables=sorted(map(storable, {*passed, *plan.files.runtime.from_caller})),
             flags=[flag for flag, is_given in flags.items() if is_given],
         )
 

@@ -30,10 +30,6 @@ class Recorder:
     def __init__(self, plan: Plan, usage: Usage) -> None:
         self._plan, self._usage = plan, usage
         self._layout, self._resolver = plan.layout, plan.resolver
-        habits = [
-            one for profile in plan.files.runtime.profiles.values() for one in profile.routine
-        ]
-        self._habits = tuple(habits)
         self._hold = f"{plan.resolver.project}/{PROJECT_HOLD}"
         self._listed_by: set[int] = set()
         self._script_folder = None
@@ -148,6 +144,10 @@ class Recorder:
         ledger.add(
             primitive, target, self._layer(path), fix, None if fix else "it is never granted"
         )
+
+    @cached_property
+    def _habits(self) -> tuple[str, ...]:
+        return self._plan.files.runtime.habits(self._plan.setup.cwd)
 
     @cached_property
     def _import_folders(self) -> set[str]:

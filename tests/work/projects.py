@@ -2,6 +2,13 @@
 
 from tests.world import node_folder
 
+WORK = {
+    "grant": dict.fromkeys(
+        ["read.file.project", "write.file.project", "execute.process.host"], True
+    )
+}
+GIT = {"grant": WORK["grant"] | {"write.repository.project": True}}
+
 
 def repository(world):
     world.write("a", "first")

@@ -1,0 +1,44 @@
+"""The files from which a runtime learns how much memory and CPU it may use."""
+
+import os
+from functools import cache
+
+from sandbox.base import paths
+from sandbox.linux.processes import read_proc
+
+ROOT = "/sys/fs/cgroup"
+# By controller, with "" for version 2. A limit holds from any group above, too.
+_LIMITS = {
+    "": "cgroup.controllers cpu.max memory.max memory.high pids.max",
+    "cpu": "cpu.cfs_quota_us cpu.cfs_period_us",
+    "memory": "memory.limit_in_bytes",
+    "pids": "pids.max",
+}
+_OWN = {
+    "": "cpu.weight cpuset.cpus cpuset.cpus.effective memory.current memory.low memory.stat "
+    "memory.swap.max",
+    "cpu": "cpu.shares",
+    "cpuset": "cpuset.cpus cpuset.effective_cpus",
+    "memory": "memory.memsw.limit_in_bytes memory.soft_limit_in_bytes memory.stat "
+    "memory.usage_in_bytes memory.use_hierarchy",
+}
+
+
+@cache
+def limit_files() -> tuple[str, ...]:
+    """Those of the launcher's groups, which are its runs' too. None names another process."""
+    found = []
+    for line in os.fsdecode(read_proc("self/cgroup")).splitlines():
+        _, controllers, group = line.split(":", 2)
+        top = paths.join(ROOT, controllers)
+        if not controllers and os.path.isdir(f"{ROOT}/unified"):
+            top = f"{ROOT}/unified"
+        own = os.path.normpath(top + group)
+        # In a container the top is often the group itself.
+        own = own if paths.within(own, top) and os.path.isdir(own) else top
+        above = [one for one in paths.ancestors(own) if paths.within(one, top)]
+        for controller in controllers.split(","):
+            limits, more = _LIMITS.get(controller, "").split(), _OWN.get(controller, "").split()
+            found += [f"{folder}/{name}" for folder in (own, *above) for name in limits]
+            found += [f"{own}/{name}" for name in more]
+    return tuple(filter(os.path.exists, found))

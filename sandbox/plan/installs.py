@@ -1,0 +1,53 @@
+"""Finds the install that a profile means by `{prefix}`."""
+
+from collections.abc import Mapping
+
+from sandbox.base import paths
+from sandbox.plan import disk
+from sandbox.plan.profiles import Profile
+from sandbox.plan.resolve import Resolver
+
+
+class Installs:
+    def __init__(self, resolver: Resolver, environ: Mapping[str, str]) -> None:
+        self._resolver, self._environ = resolver, environ
+        self._prefixes: dict[tuple[Profile, str], str | None] = {}
+
+    def above(self, profile: Profile, folder: str) -> str | None:
+        """The install that holds the programs in `folder`, if it has a marker of the profile's."""
+        if profile.markers and (profile, folder) not in self._prefixes:
+            places = [paths.parent(folder)] if paths.name(folder) == "bin" else []
+            if profile.levels:
+                places = [folder, *paths.ancestors(folder)][: profile.levels]
+            found = (place for place in places if self._is_install(profile, place))
+            self._prefixes[profile, folder] = next(found, None)
+        return self._prefixes.get((profile, folder))
+
+    def _is_install(self, profile: Profile, prefix: str) -> bool:
+        resolver = self._resolver
+        personal = (resolver.home, f"{resolver.home}/.local", resolver.project)
+        if any(paths.within(place, prefix) for place in personal):
+            return False
+        if profile.guess and prefix in ("/usr", "/usr/local", "/tmp", "/var", "/var/tmp"):
+            return False
+        return any(disk.matches(prefix, marker) for marker in profile.markers)
+
+    def at_roots(self, profile: Profile) -> list[str]:
+        """The installs at the first of the profile's roots that has any."""
+        resolver = self._resolver
+        for root in profile.roots:
+            start, _, pattern = root.partition("/")
+            folder = self._environ.get(start[1:], "") if start[:1] == "$" else start or "/"
+            if not folder.startswith(("/", "~")):
+                continue
+            found = disk.matches(resolver.absolute(folder), pattern, resolver.sees)
+            outside = [one for one in found if not resolver.in_project(one)]
+            marked = [
+                resolver.canonical(path)
+                for path in outside
+                if self._is_install(profile, real := disk.follow(path, {}, resolver.sees))
+                and not resolver.in_project(real)
+            ]
+            if marked:
+                return marked
+        return []

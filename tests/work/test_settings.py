@@ -1,0 +1,144 @@
+"""What the caller names, by a variable or by any spelling of a path, works inside."""
+
+import http.server
+import os
+import ssl
+import threading
+
+import pytest
+
+from tests.nested.parents import ask_each
+from tests.nested.serving import serving, thin
+from tests.work.projects import WORK, use_node
+from tests.world import PYTHON
+
+NOTHING = {"grant": {}}
+
+
+def authority(world):
+    """A file with a certificate for localhost, and with its key."""
+    file = world.home / "certs/bundle.pem"
+    file.parent.mkdir()
+    subject = ("-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost")
+    key = ("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", "-")
+    file.write_text(world.plain("openssl", "req", "-x509", *subject, *key, check=True).stdout)
+    return file
+
+
+class Hello(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.send_header("Content-Length", "8")
+        self.end_headers()
+        self.wfile.write(b"trusted\n")
+
+
+@pytest.fixture
+def served(either):
+    bundle, context = authority(either), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(bundle)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hello) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield bundle, f"localhost:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_private_authority_is_trusted_and_its_key_stays_out(either, served):
+    bundle, host = served
+    packet = {"grant": WORK["grant"] | {"send.endpoint.allowed": [host]}}
+    use_node(either, 24)
+    curl = f"curl -sS https://{host}"
+    script = f"""{curl}; node -e 'fetch("https://{host}").then(r => r.text()).then(console.log)'"""
+    assert either.run(packet, "sh", "-c", curl).stdout == ""
+    env = dict.fromkeys(["SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"], str(bundle))
+    ran = either.run(packet, "sh", "-c", f'{script}; cat "$SSL_CERT_FILE" >&2', env=env)
+    assert (ran.stdout.split(), ran.record["denied"]) == (["trusted"] * 2, []), ran.stderr
+    assert "CERTIFICATE" in ran.stderr and "PRIVATE" not in ran.stderr
+    assert "~/certs/bundle.pem" in ran.record["instances"]["execute.process.self"]["held"]
+
+    either.plain("openssl", "rehash", bundle.parent, check=True)
+    either.write(either.home / ".curlrc", f'cacert = "{bundle}"\r\n')
+    fetch = f"import urllib.request as u; print(u.urlopen('https://{host}').read().decode())"
+    env = {"SSL_CERT_DIR": f"/nowhere:{bundle.parent}"}
+    ran = either.run(packet, "sh", "-c", f'{curl}; python3 -c "{fetch}"', env=env)
+    assert ran.stdout.split() == ["trusted"] * 2, ran.stderr
+
+
+def test_an_authority_passes_down_and_a_client_or_a_child_adds_none(either):
+    bundle = authority(either)
+    other = either.write(either.outside / "other.pem", bundle.read_text())
+    show = ["sh", "-c", 'grep -c "BEGIN CERT" "$SSL_CERT_FILE"']
+    own = {"env": {"SSL_CERT_FILE": str(other), "PATH": "/usr/bin"}}
+    asks = {"same": (WORK, show, {}), "other": (WORK, show, own)}
+    said, _ = ask_each(either, WORK, asks, env={"SSL_CERT_FILE": str(bundle)})
+    assert said["same"] == [0, "1\n"] and said["other"][0] == 2
+    packet = either.write(either.root / "ceiling.json", WORK)
+    with serving(either, "--packet", packet):
+        assert thin(either, "--packet", packet, "--", *show, **own).returncode == 2
+
+
+def test_a_locale_and_a_time_zone_of_the_callers_own(either):
+    locales = either.home / "locales"
+    locales.mkdir()
+    either.plain("cp", "-r", "/usr/lib/locale/C.utf8", locales / "xx_XX.utf8", check=True)
+    either.plain("cp", "-L", "/usr/share/zoneinfo/Asia/Tokyo", either.home / "zone", check=True)
+    env = {
+        "LOCPATH": str(locales),
+        "LANG": "xx_XX.utf8",
+        "LC_PAPER": "C",
+        "TZ": f":{either.home}/zone",
+    }
+    source = "import locale, time; print(locale.setlocale(locale.LC_ALL, ''), time.tzname[0])"
+    ran = either.run(NOTHING, PYTHON, "-c", source, env=env)
+    assert ran.stdout == either.plain(PYTHON, "-c", source, env=env).stdout, ran.stderr
+    assert "xx_XX" in ran.stdout and "JST" in ran.stdout
+
+
+def test_a_toolchains_variables_pass_unless_they_hold_a_secret(world):
+    env = {"CFLAGS": "-O1", "LDFLAGS": "-Dtoken=made-up", "CC_OTHER": "x"}
+    ran = world.run(WORK, "sh", "-c", "echo $CFLAGS $LDFLAGS $CC_OTHER", env=env)
+    assert ran.stdout == "-O1\n"
+    assert "env:CFLAGS" in ran.record["instances"]["execute.process.self"]["held"]
+
+
+def test_paths_work_as_the_caller_spells_them(either):
+    either.project = either.home / "project"
+    either.write("a", "text\n")
+    either.write(either.home / "notes", "made-up")
+    either.write(either.outside / "data/b", "data\n")
+    (home := either.root / "linked").symlink_to(either.home)
+    (data := either.root / "elsewhere").symlink_to(either.outside / "data")
+    env = {"HOME": str(home), "PWD": f"{home}/project"}
+    packet = {"grant": WORK["grant"] | {"read.file.host": [str(either.outside / "data")]}}
+    script = f'pwd; cat "$PWD/a" {data}/b; echo new > {home}/project/c; cat c {home}/notes'
+    ran = either.run(packet, "sh", "-c", script, env=env)
+    assert ran.stdout == f"{home}/project\ntext\ndata\nnew\n", ran.stderr
+
+    use_node(either, 22)
+    source = "p = process.env.PWD + '/d'; fs.writeFileSync(p, 'node'); fs.readFileSync(p) + ''"
+    ran = either.run(
+        {"grant": ["read.file.project", "write.file.project"]}, "node", "-p", source, env=env
+    )
+    assert ran.stdout == "node\n", ran.stderr
+
+
+LIMITS = """
+import os
+for line in open("/proc/self/cgroup"):
+    _, kind, group = line.strip().split(":")
+    for name in ("memory.max", "cpu.max", "memory.limit_in_bytes", "cpu.cfs_quota_us", "cgroup.controllers"):
+        for top in (f"/sys/fs/cgroup/{kind}", f"/sys/fs/cgroup/{kind}{group}"):
+            if os.path.exists(f"{top}/{name}"):
+                print(top, name, open(f"{top}/{name}").read())
+print(sorted(line.split()[3:5] for line in open("/proc/self/mountinfo") if " - cgroup" in line))
+"""
+
+
+def test_a_runtime_reads_its_cgroups_limits_and_no_list_of_processes(either):
+    ran = either.run(NOTHING, PYTHON, "-c", LIMITS)
+    assert ran.stdout == either.plain(PYTHON, "-c", LIMITS).stdout, ran.stderr
+    assert "/sys/fs/cgroup/" in ran.stdout
+    lists = [f"{top}/cgroup.procs" for top in ("/sys/fs/cgroup", "/sys/fs/cgroup/memory")]
+    ran = either.run(NOTHING, "cat", *filter(os.path.exists, lists))
+    assert (ran.returncode, ran.stdout) == (1, "")
