@@ -78,9 +78,9 @@ def test_the_node_agent_runs_outside_and_inside_a_run(project):
 
 
 def test_the_example_profile_gives_a_program_its_prefix(world):
-    prefix = world.outside / "rubies"
-    library = world.write(prefix / "lib/ruby/set.rb", "found\n")
-    ruby = world.write(prefix / "bin/ruby", f"#!/bin/sh\nread text < {library}; echo $text", 0o755)
-    assert world.run({"grant": {}}, ruby).stdout == "\n"
-    world.write(world.home / ".config/sandbox/profiles/ruby.toml", code("docs/profiles.md", "toml"))
-    assert world.run({"grant": {}}, ruby).stdout == "found\n"
+    prefix = world.outside / "schemes"
+    library = world.write(prefix / "modules/ice-9/q.scm", "found\n")
+    guile = world.write(prefix / "bin/guile", f"#!/bin/sh\nread a < {library}; echo $a", 0o755)
+    assert world.run({"grant": {}}, guile).stdout == "\n"
+    world.write(world.home / ".config/sandbox/profiles/own.toml", code("docs/profiles.md", "toml"))
+    assert world.run({"grant": {}}, guile).stdout == "found\n"

@@ -64,7 +64,7 @@ def plan(
     if not node.switch(known):
         if alone or (binary and grant.node_permission is True):
             field = "isolation: the node tier" if alone else "node_permission: true"
-            raise Refused(f"{field} needs a command that is Node 20.7 or later")
+            raise Refused(f"{field} needs a command that is Node 20 or later (20.7, at least)")
         return None
 
     scratch = [own.tmp, own.home, own.shm, *([] if alone else ["/tmp", own.slash_tmp])]
