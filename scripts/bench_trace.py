@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Measures what tracing and the supervisor cost a running command: `bench_trace.py [ROUNDS]`.
+"""Measures what the broker costs a running command: `scripts/bench_trace.py [ROUNDS [PART...]]`.
 
-A worker in each sandbox times the same commands in turn, so launch time is left out. It also
-opens a million distinct paths in one run. Needs make, cc, git, and `scripts/install-tools`.
+The parts are `node`, `cc`, `grep`, `untar` and `million`. A worker in each sandbox times the same
+commands in turn, so launch time is left out. The last part makes a million distinct paths in one
+run. Needs make, cc, git, tar, and `scripts/install-tools`.
 """
 
 import json
@@ -31,12 +32,14 @@ for line in sys.stdin:
     subprocess.run(json.loads(line), stdout=subprocess.DEVNULL, check=True)
     print(time.perf_counter() - began, flush=True)
 """
-# Each load's command, and how often it runs in a round.
+# These are an ordinary user's defaults, so that root measures the same calls.
+UNTAR = "tar --no-same-owner --no-same-permissions -xf files.tar -C out && rm -r out/tree"
+# Each load's title, its command, and how often it runs in a round.
 LOADS = {
-    "Node start-up": (["node", "-e", "0"], 10),
-    "C build, 20 files": (["make", "--always-make", "-C", "c"], 1),
-    "`grep -r`, 25,000 files": (["grep", "-r", "needle", "tree"], 1),
-    "Create and delete 2,000 files": ([*PYTHON, "churn.py"], 1),
+    "node": ("Node start-up", ["node", "-e", "0"], 10),
+    "cc": ("C build, 20 files", ["make", "--always-make", "-C", "c"], 1),
+    "grep": ("`grep -r`, 25,000 files", ["grep", "-r", "needle", "tree"], 1),
+    "untar": ("Untar and remove 3,000 files", ["sh", "-c", UNTAR], 1),
 }
 PLACES = {
     "traced": ["--isolation", "full"],
@@ -76,14 +79,15 @@ def make_project() -> None:
         write(f"c/{unit}.c", HEADERS + functions + "int main(void) {}\n" * (not unit))
     rule = "app: $(patsubst %.c,%.o,$(wildcard *.c))\n\t$(CC) -o $@ $^ -lm\n"
     write("c/Makefile", f"CFLAGS = -O2\n{rule}")
-    write("churn.py", "import os\nfor n in range(2000):\n open(f'c/{n}', 'w'); os.unlink(f'c/{n}')")
+    subprocess.run(["tar", "-cf", "files.tar", *(f"tree/{n}" for n in range(30))], check=True)
+    os.mkdir("out")
     # As in a real checkout there are guarded paths, which the landlock tier has to broker around.
     subprocess.run(["git", "init", "--quiet"], check=True)
     write(".env", "TOKEN=made-up\n")
     write("../packet.json", json.dumps({"grant": GRANT}))
 
 
-def measure(rounds: int) -> dict[str, dict[str, list[float]]]:
+def measure(rounds: int, loads: list[str]) -> dict[str, dict[str, list[float]]]:
     times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     starts = {"bare": []}
     starts |= {name: [*RUN, "--packet", "../packet.json", *f, "--"] for name, f in PLACES.items()}
@@ -93,7 +97,7 @@ def measure(rounds: int) -> dict[str, dict[str, list[float]]]:
             name: stack.enter_context(subprocess.Popen([*start, *PYTHON, "-c", WORKER], **pipes))
             for name, start in starts.items()
         }
-        for load, (argv, count) in LOADS.items():
+        for load, argv, count in map(LOADS.__getitem__, loads):
             for _ in range(rounds * count + 1):
                 for name, worker in workers.items():
                     print(json.dumps(argv), file=worker.stdin, flush=True)
@@ -121,21 +125,25 @@ def million_paths() -> None:
     record = Path("../record.json").read_bytes()
     body = json.loads(record)["body"]
     print(f"\nA million paths: exit {body['outcome']['exit_code']}, ", end="")
-    print(f"supervisor {peak / 1e6:.0f} MB, record {len(record) / 1e3:.0f} kB")
+    print(f"launcher {peak / 1e6:.0f} MB, record {len(record) / 1e3:.0f} kB")
     print(*body["trace"]["folded"], sep="\n")
 
 
-def main(rounds: int) -> None:
-    with tempfile.TemporaryDirectory() as root:
+def main(rounds: str = "9", *parts: str) -> None:
+    if not rounds.isdigit() or not int(rounds) or {*parts} - {*LOADS, "million"}:
+        sys.exit(__doc__)
+    # Not in /tmp, where a project is a special case.
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as root:
         for name in ("home", "project"):
             Path(root, name).mkdir()
         os.environ.clear()
         os.environ.update(PATH=f"{NODE_BIN}:/usr/bin:/bin", HOME=f"{root}/home")
         os.chdir(f"{root}/project")
         make_project()
-        report(measure(rounds))
-        million_paths()
+        report(measure(int(rounds), [one for one in parts or LOADS if one in LOADS]))
+        if not parts or "million" in parts:
+            million_paths()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 9)
+    main(*sys.argv[1:])

@@ -78,8 +78,9 @@ int open_exact(int root, const char *path, int flags, mode_t mode) {
             return -1;
         }
         format(start, sizeof start, "%.*s", (int)(cut - path), path);
-        CLOSED int above = take(&reached);
-        root = reached = sys_openat2(root, start, O_PATH | O_DIRECTORY, 0);
+        root = sys_openat2(root, start, O_PATH | O_DIRECTORY, 0);
+        close_kept(&reached);
+        reached = root;
         if (root < 0)
             return -1;
         path = cut + 1;

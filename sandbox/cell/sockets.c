@@ -97,7 +97,7 @@ void let_go(const struct link *link) {
 }
 
 long on_socket(const struct call *call) {
-    int family = (int)call->family, type = call->type & TYPE_BITS;
+    int family = (int)call->family, type = (int)call->type & TYPE_BITS;
     if ((family != AF_UNIX && !is_ip(family)) || (type != SOCK_STREAM && type != SOCK_SEQPACKET))
         return CONTINUE;
     if (kept_count && kept_count % SWEEP_EVERY == 0)

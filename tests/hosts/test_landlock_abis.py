@@ -10,7 +10,7 @@ import pytest
 from sandbox.linux import landlock
 
 PROBE = """
-import errno, json, os, socket, sys
+import ctypes, errno, json, os, signal, socket, sys, threading
 out, pid, port = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 
 def signal_own_child():
@@ -18,6 +18,17 @@ def signal_own_child():
         os.read(os.pipe()[0], 1)
     os.kill(child, 15)
     assert os.waitpid(child, 0)[1] == 15
+
+def signal_one_thread():
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    sent, pending = threading.Event(), []
+    thread = threading.Thread(target=lambda: sent.wait() and pending.extend(signal.sigpending()))
+    thread.start()
+    tkill = {"x86_64": 200, "aarch64": 130}[os.uname().machine]
+    ctypes.CDLL(None).syscall(tkill, thread.native_id, int(signal.SIGUSR1))
+    sent.set()
+    thread.join()
+    assert (pending, signal.sigpending()) == ([signal.SIGUSR1], set())
 
 def datagram():
     socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(b"?", f"{out}/kept/log.sock")
@@ -33,6 +44,7 @@ actions = {
     "own truncate": lambda: os.truncate(f"{out}/work/a", 0),
     "own rename": lambda: os.rename(f"{out}/work/one/d", f"{out}/work/two/d"),
     "own signal": signal_own_child,
+    "own thread": signal_one_thread,
 }
 results = {}
 for name in sys.argv[4:]:
@@ -44,7 +56,7 @@ for name in sys.argv[4:]:
 print(json.dumps(results))
 """
 FILES = ("kept/a", "kept/b", "kept/c", "work/a", "work/one/d", "work/two/e")
-OWN = ("own truncate", "own rename", "own signal")
+OWN = ("own truncate", "own rename", "own signal", "own thread")
 ERRORS = {
     "truncate": {"EROFS", "EACCES"},
     "open to truncate": {"EROFS", "EACCES"},
@@ -90,7 +102,7 @@ def test_the_grant_holds_and_works(either, neighbours, abi):
         assert ran.record["isolation"]["tier"] == either.tier
         return json.loads(ran.stdout)
 
-    # Untraced, so that nothing rests on calls that only tracing sends to the supervisor.
+    # Untraced, so that nothing rests on calls that only tracing sends to the broker.
     results = attempt(f"{out}/work", {}, [*ERRORS, *OWN], "--no-trace")
     assert {name: results[name] for name in OWN} == dict.fromkeys(OWN, "ok")
     assert all(results[name] in errors for name, errors in ERRORS.items()), results

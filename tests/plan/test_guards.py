@@ -1,59 +1,52 @@
-from array import array
+import subprocess
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 
+from sandbox.cell.build import FOLDER
 from sandbox.errors import Refused
-from sandbox.linux.rights import CHANGE, READ, VISIBLE, WRITE
+from sandbox.linux import encoding
+from sandbox.linux.channel import record
+from sandbox.linux.rights import CHANGE, DELETE, READ, VISIBLE, WRITE
 from sandbox.plan import catalog
-from sandbox.plan.guard_table import ANY, GLOB, LOCAL, NO_LINK, OWN, STAR, WAY, table_of
+from sandbox.plan.guard_table import NO_LINK, table_of
 from sandbox.plan.guards import Guard, Guards, glob_guard
 from sandbox.plan.view import Fence
+from tests.cells import built
 from tests.plan.guard_cases import cases
+from tests.world import TESTS
 
 RULES = (*catalog.NAMED, *catalog.IN_GIT, glob_guard("/p", "**/*.key", VISIBLE, "deny"))
 
 
-def fits(words, name):
-    if not words:
-        return not name
-    if words[0] == STAR:
-        return any(fits(words[1:], name[cut:]) for cut in range(len(name) + 1))
-    ranges, rest = words[1 : 1 + 2 * words[0]], words[1 + 2 * words[0] :]
-    pairs = zip(ranges[::2], ranges[1::2], strict=True)
-    return bool(name) and any(a <= ord(name[0]) <= b for a, b in pairs) and fits(rest, name[1:])
+@pytest.fixture(scope="module")
+def flags_at(tmp_path_factory):
+    """Asks the cell's own matcher about each path."""
+    sources = (TESTS / "cell/matcher.c", FOLDER / "wire.c")
+    matcher = built(tmp_path_factory, "matcher", *sources, only="names.c")
 
+    def ask(guards, tried, own=()):
+        given = [record("own", path) for path in own] + [record("path", path) for path in tried]
+        table = encoding.names(table_of(guards))
+        return list(
+            map(int, subprocess.check_output(matcher, input=table + b"".join(given)).split())
+        )
 
-def flags_at(rows, path, own=()):
-    """The table, read as its module's first lines say."""
-    flags, live, place = 0, {0}, ""
-    for number, row in enumerate(rows):
-        live |= {number} if row.kind & ANY and row.parent in live else set()
-    for name in path.split("/")[1:]:
-        place, flags, before, live = f"{place}/{name}", flags & ~LOCAL, live, set()
-        for number, row in list(enumerate(rows))[1:]:
-            if row.kind & ANY:
-                live |= {number} if number in before or row.parent in live else set()
-            elif row.parent in before and (
-                fits(array("I", row.part), name)
-                if row.kind & GLOB
-                else row.part == name.encode("utf-8", "surrogateescape")
-            ):
-                if row.kind & WAY:
-                    live.add(number)
-                elif not (flags | OWN * (place in own)) & row.unless:
-                    flags = flags & ~row.clears | row.sets
-    return flags
+    return ask
 
 
 @settings(max_examples=100)
 @given(cases())
-def test_the_table_refuses_what_the_guards_do(case):
+def test_the_cell_refuses_what_the_guards_do(flags_at, case):
     guards, own, tried = case
-    rows = table_of(guards)
-    assert all(row.parent < number for number, row in enumerate(rows) if number)
-    for path in tried:
-        assert flags_at(rows, path, own) & VISIBLE == guards.refused(path, own.__contains__), path
+    for path, flags in zip(tried, flags_at(guards, tried, own), strict=True):
+        assert flags & VISIBLE == guards.refused(path, own.__contains__), path
+    # `guard_at` says who guards a path, whatever a grant or the run itself has lifted.
+    unlifted = replace(guards, lifts=(), openings={})
+    for path, flags in zip(tried, flags_at(unlifted, tried), strict=True):
+        guarded = [right for right in (READ, WRITE, DELETE) if guards.guard_at(path, right)]
+        assert flags & VISIBLE == sum(guarded), path
 
 
 @pytest.mark.parametrize(
@@ -85,13 +78,13 @@ def test_the_table_refuses_what_the_guards_do(case):
         ("/p/granted/a.key", VISIBLE),
     ],
 )
-def test_what_a_name_takes(path, refused):
+def test_what_a_name_takes(flags_at, path, refused):
     lift = Fence("/p/granted", READ, "read.credential.host")
     guards = Guards(RULES, "/p", exempt=frozenset({"/p/venv/.env"}), lifts=(lift,))
     own = {f"/p/mine/{name}" for name in (".env", ".mcp.json", ".git/config", ".git/hooks")}
     own.add("/p/mine/.git/hooks/pre-commit")
     assert guards.refused(path, own.__contains__) == refused
-    assert flags_at(table_of(guards), path, own) & VISIBLE == refused
+    assert flags_at(guards, [path], own)[0] & VISIBLE == refused
 
 
 def test_no_name_above_the_project_counts_inside_it():
@@ -100,11 +93,11 @@ def test_no_name_above_the_project_counts_inside_it():
     assert guards.guard_at(f"{project}/.claude/a", WRITE).path == f"{project}/.claude"
 
 
-def test_no_symlink_may_stand_on_the_way_to_a_guarded_place():
+def test_no_symlink_may_stand_on_the_way_to_a_guarded_place(flags_at):
     autostart = Guard("/h/.config/autostart", (), CHANGE, "create.schedule.host")
-    rows = table_of(Guards((*RULES, autostart), "/p"))
+    guards = Guards((*RULES, autostart), "/p")
     tried = ["/h/.config", "/p/a/.vscode", "/p/a", "/h/.config/a", "/p/node_modules/a/.vscode"]
-    assert [path for path in tried if flags_at(rows, path) & NO_LINK] == tried[:2]
+    assert [flags & NO_LINK for flags in flags_at(guards, tried)] == [NO_LINK, NO_LINK, 0, 0, 0]
 
 
 def test_too_many_patterns_are_refused_with_the_limit():
