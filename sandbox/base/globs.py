@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase, translate
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 ANY_PARTS = "**"
 # Coverage can take exponential time. Past this many steps the answer is no.
@@ -72,6 +72,29 @@ def matches_path(pattern: str, path: str) -> bool:
 def matches_segments(pattern: Sequence[str], segments: Sequence[str]) -> bool:
     """Whether a URL's path is a match, and not merely below one. See `matches_stars`."""
     return len(segments) in _consumed(pattern, segments, matches_stars)
+
+
+def covers_segments(wide: Sequence[str], narrow: Sequence[str]) -> bool:
+    """Whether `wide` matches every URL path that `narrow` does. Only a star takes a star."""
+    return len(narrow) in _consumed(
+        wide, narrow, lambda word, part: part != ANY_PARTS and matches_stars(word, part)
+    )
+
+
+def segments_may_meet(one: Sequence[str], other: Sequence[str]) -> bool:
+    """Whether one URL path could match both. In doubt it could."""
+    for ours, theirs in zip_longest(one, other):
+        if ANY_PARTS in (ours, theirs):
+            return True
+        if ours is None or theirs is None:
+            return False
+        if "*" in ours and "*" in theirs:
+            starts = sorted(part.partition("*")[0] for part in (ours, theirs))
+            if not starts[1].startswith(starts[0]):
+                return False
+        elif not matches_stars(ours, theirs) and not matches_stars(theirs, ours):
+            return False
+    return True
 
 
 def covers_path(wide: str, narrow: str) -> bool:

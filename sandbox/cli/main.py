@@ -13,7 +13,7 @@ from sandbox.errors import SandboxError, Unverified
 COMMANDS = (
     "run", "shell", "explain", "learn", "allow", "presets", "diff", "runs", "show", "verify",
     "report", "reach", "doctor", "schema", "serve", "keygen", "sign", "approve", "policy", "hold",
-    "resume", "kill", "hook", "log", "watch", "spend", "prune", "checkpoint",
+    "resume", "kill", "hook", "log", "watch", "spend", "prune", "checkpoint", "mcp", "revoke",
 )  # fmt: skip
 RUNNING = ("run", "shell")
 NEED_LINUX = ("run", "shell", "explain", "learn", "reach", "doctor", "serve")

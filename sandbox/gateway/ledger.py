@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sandbox.gateway.problems import Problem
-from sandbox.record.model import Denial, Destination
+from sandbox.record.model import Call, Denial, Destination
 
 MAX_ENTRIES = 1000
 # Stands for all that came after the first MAX_ENTRIES.
@@ -25,6 +25,7 @@ class Traffic:
     used: dict[str, set[str]]
     folded: bool = False
     weaknesses: list[str] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -45,6 +46,7 @@ class Ledger:
         self._repeats: Counter[tuple[str, str, str]] = Counter()
         self._used: dict[str, set[str]] = {}
         self._weaknesses: set[str] = set()
+        self._calls: Counter[tuple[str, str, str, str]] = Counter()
         self._folded = False
 
     def tally(self, primitive: str, target: str, allowed: bool = True) -> Tally:
@@ -59,6 +61,12 @@ class Ledger:
             used.add(instance)
         elif instance not in used:
             self._folded = True
+
+    def call(self, service: str, primitive: str, route: str, status: str) -> None:
+        key = (service, primitive, route, status)
+        if key not in self._calls and len(self._calls) >= MAX_ENTRIES:
+            key, self._folded = (service, primitive, OTHERS, status), True
+        self._calls[key] += 1
 
     def weaken(self, weakness: str) -> None:
         self._weaknesses.add(weakness)
@@ -103,7 +111,11 @@ class Ledger:
             for key, denial in self._denials.items()
         ]
         used = {primitive: set(instances) for primitive, instances in self._used.items()}
-        return Traffic(destinations, denied, used, self._folded, sorted(self._weaknesses))
+        calls = [
+            Call(service=service, primitive=primitive, route=route, status=status, count=count)
+            for (service, primitive, route, status), count in sorted(self._calls.items())
+        ]
+        return Traffic(destinations, denied, used, self._folded, sorted(self._weaknesses), calls)
 
     def _note(self, denial: Denial) -> None:
         key = (denial.primitive, denial.target, denial.layer)

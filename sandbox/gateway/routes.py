@@ -1,5 +1,6 @@
 """What a grant needs from the gateway, as plain data: listeners, variables and files."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from sandbox.base.documents import suggestion
 from sandbox.errors import Refused
+from sandbox.grant import parts
 from sandbox.grant.model import Grant
 from sandbox.grant.primitives import ENDPOINT, SERVICE_PRIMITIVES, SIGNING, WORLD
 
@@ -23,6 +25,8 @@ NO_PROXY = "localhost,127.0.0.1,::1,0.0.0.0"
 # SDKs refuse to start without a key.
 PLACEHOLDER_KEY = "held-by-the-gateway"
 _PRELOAD = "node_proxy.cjs"
+# `sandbox mcp` reads it.
+_MCP_URLS = "mcp-services.json"
 
 
 class Listener(NamedTuple):
@@ -46,6 +50,10 @@ class Routes:
     observed: Grant | None = None
     services: "Mapping[str, Service]" = field(default_factory=dict)
 
+    @property
+    def has_mcp(self) -> bool:
+        return any(service.kind == "mcp" for service in self.services.values())
+
 
 def plan_routes(
     grant: Grant, services: "Mapping[str, Service]", *, assets: str, observed: Grant | None = None
@@ -66,13 +74,19 @@ def plan_routes(
     listeners.append(Listener("proxy", LOOPBACK, next(ports)))
     env = _proxy_variables(listeners[-1])
     # Of two services of one kind, the SDK's variables lead to the packet's first.
-    wanted = [name for each in SERVICE_PRIMITIVES for name in (observed or grant).instances(each)]
+    wanted = [name for each in SERVICE_PRIMITIVES for name in (observed or grant).services(each)]
     for name in sorted(granted, key=lambda name: name not in wanted):
         listeners.append(Listener("service", LOOPBACK, next(ports), name))
         env = _service_variables(listeners[-1], granted[name]) | env
     preload = f"{assets}/{_PRELOAD}"
     with open(os.path.join(os.path.dirname(__file__), _PRELOAD), "rb") as file:
         files = {preload: file.read()}
+    if urls := {
+        one.target: listener_url(one) + granted[one.target].base_path
+        for one in listeners
+        if one.kind == "service" and granted[one.target].kind == "mcp"
+    }:
+        files[f"{assets}/{_MCP_URLS}"] = json.dumps(urls).encode()
     quoted = '"' + re.sub(r'(["\\])', r"\\\1", preload) + '"' if " " in preload else preload
     return Routes(tuple(listeners), env, files, (f"--require={quoted}",), grant, observed, granted)
 
@@ -84,18 +98,35 @@ def listener_url(listener: Listener) -> str:
 def _granted_services(grant: Grant, services: "Mapping[str, Service]") -> "dict[str, Service]":
     granted = {}
     for primitive in SERVICE_PRIMITIVES:
-        for name in grant.instances(primitive):
+        for name in grant.services(primitive):
             if name not in services:
                 fix = suggestion(name, services) if services else "define it in a --policy file"
                 raise Refused(f"grant: {primitive}: the policy has no service {name!r}; {fix}")
             granted[name] = services[name]
     for name, service in granted.items():
-        if not any(name in grant.instances(primitive) for primitive in service.permits):
+        if not any(name in grant.services(primitive) for primitive in service.permits):
             raise Refused(
                 f"grant: the service {name!r} permits nothing under the primitives that name it; "
                 f"grant it under one of: {', '.join(service.permits) or 'none is defined'}"
             )
+    for primitive in SERVICE_PRIMITIVES:
+        for part in map(parts.parse, grant.instances(primitive)):
+            _refuse_idle_routes(primitive, part, granted[part.service])
     return granted
+
+
+def _refuse_idle_routes(primitive: str, part: parts.Part, service: "Service") -> None:
+    """A route that the policy never permits is a slip, which would show only as a denial."""
+    from sandbox.grant.service_routes import route
+
+    permitted = service.permits.get(primitive, [])
+    for text in sorted(part.only or ()):
+        if not any(route(text).meets(route(one)) for one in permitted):
+            fix = suggestion(text, permitted[:20]) if permitted else "take another primitive"
+            raise Refused(
+                f"grant: {primitive}: the service {part.service!r} does not permit {text!r} "
+                f"under this primitive; {fix}"
+            )
 
 
 def _loopback_listeners(hosts: list[str]) -> list[Listener]:

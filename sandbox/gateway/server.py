@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 import h11
 
@@ -31,6 +32,10 @@ from sandbox.grant import endpoints
 from sandbox.grant.model import Grant
 from sandbox.grant.primitives import ENDPOINT
 
+if TYPE_CHECKING:
+    from sandbox.gateway.mcp.listener import McpService
+    from sandbox.gateway.mcp.local import Starter
+
 __all__ = ["Gateway", "Traffic"]
 
 MAX_CONNECTIONS = 1024
@@ -43,7 +48,7 @@ _BUSY = b"HTTP/1.1 503 sandbox: %s\r\nContent-Length: 0\r\nConnection: close\r\n
 
 class Gateway:
     """Its public methods are for other threads. `on_forbidden` is called from its own, and must
-    not call `close`. Its descriptors are counted in `share`.
+    not call `close`. Its descriptors are counted in `share`. `above` is the parent run's.
     """
 
     def __init__(
@@ -56,6 +61,8 @@ class Gateway:
         on_forbidden: Callable[[str], None],
         live: LiveGrant | None = None,
         asker: Asker | None = None,
+        above: "Gateway | None" = None,
+        start_server: "Starter | None" = None,
     ) -> None:
         grant = routes.grant or Grant("", {})
         self._ledger, self._share = Ledger(), share
@@ -67,12 +74,17 @@ class Gateway:
         for listener in routes.listeners:
             if listener.kind == "service":
                 name, service = listener.target, routes.services[listener.target]
+                theirs = (
+                    above._services[name].permits if above and name in above._services else None
+                )
                 self._services[name] = ServiceListener(
                     name,
                     listener_url(listener),
                     service,
                     load_secret(name, service, environ),
-                    Permits(name, service, grants, self._ledger, on_forbidden),
+                    Permits(
+                        name, service, grants, self._ledger, self._checkpoint, on_forbidden, theirs
+                    ),
                     Meter(name, service, grant, budget, self._ledger),
                     self._ledger,
                 )
@@ -93,6 +105,7 @@ class Gateway:
             self._egress = Egress(
                 grant, routes.observed, self._ledger, self._dial, self._checkpoint
             )
+            self._mcp = self._mcp_services(start_server)
             self._thread = threading.Thread(target=self._run, name="sandbox-gateway", daemon=True)
             self._thread.start()
             self._cleanup = cleanup.pop_all()
@@ -122,11 +135,20 @@ class Gateway:
                 self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join()
         self._cleanup.close()
+        for listener in self._services.values():
+            listener.permits.close()
         return self.traffic()
 
     def traffic(self) -> Traffic:
         """Before `close`, it raises RuntimeError if the ledger grows while it is read."""
         return self._ledger.traffic()
+
+    def _mcp_services(self, start: "Starter | None") -> "dict[str, McpService]":
+        if not (listeners := [one for one in self._services.values() if one.service.kind == "mcp"]):
+            return {}
+        from sandbox.gateway.mcp.listener import McpService
+
+        return {one.name: McpService(one, self._dial, self._links, start) for one in listeners}
 
     def _hand(
         self, take: Callable[[Listener, socket.socket], None], listener: Listener, descriptor: int
@@ -212,6 +234,8 @@ class Gateway:
                 link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if listener.kind == "proxy":
                 await ProxyConnection(link, self._egress, self._dial).serve()
+            elif listener.kind == "service" and listener.target in self._mcp:
+                await self._mcp[listener.target].serve(link)
             elif listener.kind == "service":
                 await ServiceConnection(link, self._services[listener.target], self._dial).serve()
             else:

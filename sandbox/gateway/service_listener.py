@@ -6,9 +6,12 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import h11
 
+from sandbox.base import documents
+from sandbox.errors import Refused
 from sandbox.gateway.ledger import Ledger
 from sandbox.gateway.metering.meter import Charge, Meter
 from sandbox.gateway.metering.model_calls import ModelCall, api_of, read_call
@@ -16,8 +19,7 @@ from sandbox.gateway.metering.usage import UsageReader
 from sandbox.gateway.problems import Problem
 from sandbox.gateway.services.credentials import Mask, Secret
 from sandbox.gateway.services.model import Service
-from sandbox.gateway.services.patterns import Target, parse_target
-from sandbox.gateway.services.permits import Permits
+from sandbox.gateway.services.permits import Permit, Permits
 from sandbox.gateway.transport import fields
 from sandbox.gateway.transport.client import Client
 from sandbox.gateway.transport.dialer import Dialer, Way
@@ -25,9 +27,11 @@ from sandbox.gateway.transport.fields import FRAMING, Headers
 from sandbox.gateway.transport.links import Link
 from sandbox.gateway.transport.upstream import BodyFilter, Upstream
 from sandbox.grant.primitives import BUDGET
+from sandbox.grant.service_routes import Target, parse_target
 
 MAX_MODEL_REQUEST = 32 * 1024 * 1024
-# A request to a model is held in the launcher's memory, so only a few large ones run at once.
+UNANSWERED = "unanswered"
+# A request that is judged is held in the launcher's memory, so only a few large ones run at once.
 _LARGE_REQUEST = 512 * 1024
 _LARGE_AT_ONCE = 16
 # The child's own logins, and headers by which a server would take another method or path.
@@ -55,6 +59,33 @@ class ServiceListener:
         default_factory=lambda: asyncio.Semaphore(_LARGE_AT_ONCE)
     )
 
+    def mask(self) -> Mask:
+        return Mask(self.secret.spellings if self.secret else ())
+
+    async def whole_body(
+        self, client: Client, request: h11.Request, afterwards: ExitStack, limit: int
+    ) -> bytes:
+        """Raises Problem past `limit`."""
+        too_large = Problem(413, f"a request of this kind is limited to {limit >> 20} MiB")
+        if int(dict(request.headers).get(b"content-length", 0)) > limit:
+            raise too_large
+        body = bytearray()
+        while data := await client.next_data():
+            if len(body) <= _LARGE_REQUEST < len(body) + len(data):
+                await self.large_requests.acquire()
+                afterwards.callback(self.large_requests.release)
+            body += data
+            if len(body) > limit:
+                raise too_large
+        return bytes(body)
+
+    async def connect(self, dial: Dialer) -> Link:
+        origin = self.service.origin
+        proxy = dial.proxy_for("https" if origin.tls else "http", origin.host, origin.port)
+        # The operator chose this address, so it may be a private one.
+        addresses = () if proxy else await dial.resolve(origin.host)
+        return await dial.connect(Way(origin.host, origin.port, addresses, proxy), tls=origin.tls)
+
 
 class ServiceConnection:
     """One connection from the child to a service's listener."""
@@ -63,8 +94,9 @@ class ServiceConnection:
         self._client = Client(link, errors_in_json=listener.service.kind != "http")
         self._listener, self._dial = listener, dial
         self._origin = listener.service.origin
-        self._spellings = listener.secret.spellings if listener.secret else ()
         self._upstream: Upstream | None = None
+        # The current request's, if it had to be read to be judged.
+        self._body: bytes | None = None
         self._added = [(b"host", self._origin.authority.encode())]
         # Uncompressed, so that the reply can be searched for the secret and for its usage.
         self._added.append((b"accept-encoding", b"identity"))
@@ -84,15 +116,19 @@ class ServiceConnection:
             target = parse_target(request.target.decode().removeprefix(listener.url))
         except ValueError as error:
             raise Problem(400, str(error)) from None
-        primitive = listener.permits.admit(method, target)
-        call = charge = None
+        call = charge = self._body = None
         with ExitStack() as afterwards:
+            afterwards.callback(listener.permits.leave)
+            arguments = partial(self._arguments, request, afterwards)
+            permit = await listener.permits.admit(method, target, arguments)
+            afterwards.callback(listener.permits.settle, permit)
+            primitive = permit.primitive
             if listener.service.kind == "http":
                 charge = await meter.reserve_request(primitive, abandoned)
             elif reply_id := listener.permits.follow_ups.reply_id(method, target):
                 charge = meter.retrieve(primitive, reply_id)
             elif method == "POST" and (api := api_of(target.path)):
-                call = read_call(api, await self._whole_body(afterwards), listener.service)
+                call = read_call(api, await self._whole_body(request, afterwards), listener.service)
                 meter.check(call)
                 if api != "count":
                     charge = await meter.reserve(call, abandoned)
@@ -103,41 +139,58 @@ class ServiceConnection:
                 charge = await meter.reserve_request(primitive, abandoned)
             if charge:
                 afterwards.callback(meter.settle, charge)
-            await self._forward(request, target, primitive, call, charge)
+            await self._forward(request, target, permit, call, charge)
 
-    async def _whole_body(self, afterwards: ExitStack) -> bytes:
-        body = bytearray()
-        while data := await self._client.next_data():
-            if len(body) <= _LARGE_REQUEST < len(body) + len(data):
-                await self._listener.large_requests.acquire()
-                afterwards.callback(self._listener.large_requests.release)
-            body += data
-            if len(body) > MAX_MODEL_REQUEST:
-                raise Problem(413, "a request to a model is limited to 32 MiB")
-        return bytes(body)
+    async def _whole_body(self, request: h11.Request, afterwards: ExitStack) -> bytes:
+        if self._body is None:
+            self._body = await self._listener.whole_body(
+                self._client, request, afterwards, MAX_MODEL_REQUEST
+            )
+        return self._body
+
+    async def _arguments(self, request: h11.Request, afterwards: ExitStack) -> Any:
+        body = await self._whole_body(request, afterwards)
+        if not body:
+            return {}
+        try:
+            # In UTF-16 every other byte is a NUL, and the parser would guess that encoding.
+            given = None if b"\0" in body else documents.parse(body, "the body")
+        except Refused:
+            given = None
+        if not isinstance(given, dict):
+            raise Refused(
+                "the body must be a JSON object in UTF-8, of at most 4 MiB, with no key twice"
+            )
+        return given
 
     async def _forward(
         self,
         request: h11.Request,
         target: Target,
-        primitive: str,
+        permit: Permit,
         call: ModelCall | None,
         charge: Charge | None,
     ) -> None:
-        headers, body = self._added + self._outward(fields.forwarded(request)), None
+        headers, body = self._added + self._outward(fields.forwarded(request)), self._body
         if call:
             body = call.encoded(charge.reply_tokens if charge else None)
+        if body is not None:
+            # The service must read it as it was judged: not as a form, nor in another charset.
+            kind = dict(request.headers).get(b"content-type", b"").partition(b";")[0].strip()
+            is_json = re.fullmatch(rb"application/[\w.-]+\+json", kind)
             headers = _without(headers, (*FRAMING, b"content-type", b"content-encoding"))
-            headers += [(b"Content-Type", b"application/json")]
+            headers += [(b"Content-Type", kind if is_json else b"application/json")]
             headers += [(b"Content-Length", b"%d" % len(body))]
         path = target.path + (f"?{target.query}" if target.query else "")
-        upstream = await self._connected(primitive)
+        upstream = await self._connected(permit.primitive)
+        permit.status = UNANSWERED
         if charge:
             charge.sent = True
         asked = h11.Request(method=request.method, target=path, headers=headers)
         reply = await upstream.ask(asked, body)
+        permit.status = str(reply.status_code)
 
-        mask, headers = Mask(self._spellings), self._inward(fields.forwarded(reply))
+        mask, headers = self._listener.mask(), self._inward(fields.forwarded(reply))
         filters: list[BodyFilter] = [mask]
         follow_ups = self._listener.permits.follow_ups
         links = [value.decode("latin-1") for name, value in reply.headers if name == b"link"]
@@ -165,7 +218,7 @@ class ServiceConnection:
     def _inward(self, headers: Headers) -> Headers:
         """Links that lead back to the service are turned to its listener."""
         own = re.escape(self._origin.url.encode()) + rb"(?=[/?>]|$)"
-        mask, cleaned = Mask(self._spellings), []
+        mask, cleaned = self._listener.mask(), []
         for name, value in _without(headers, _NOT_RETURNED):
             if name.lower() in (b"location", b"content-location", b"link"):
                 value = re.sub(own, self._listener.url.encode(), value)
@@ -173,22 +226,12 @@ class ServiceConnection:
         return cleaned
 
     async def _connected(self, primitive: str) -> Upstream:
-        listener, origin = self._listener, self._origin
-        listener.ledger.use(primitive, listener.name)
+        listener = self._listener
         tally = listener.ledger.tally(primitive, listener.name)
         if self._upstream is None or not self._upstream.renew():
             self._hang_up()
             tally.connections += 1
-            proxy = self._dial.proxy_for(
-                "https" if origin.tls else "http", origin.host, origin.port
-            )
-            # The operator chose this address, so it may be a private one.
-            addresses = () if proxy else await self._dial.resolve(origin.host)
-            way, what = (
-                Way(origin.host, origin.port, addresses, proxy),
-                f"the service {listener.name}",
-            )
-            link = await self._dial.connect(way, tls=origin.tls)
+            link, what = await listener.connect(self._dial), f"the service {listener.name}"
             self._upstream = Upstream(link, what, tally, self._client, self._outward, self._inward)
         self._upstream.tally = tally
         return self._upstream

@@ -35,7 +35,7 @@ def _about_role(policy: Policy, name: str) -> Iterator[str]:
     for primitive in forbidden_in(policy, ceiling):
         yield f"{primitive} is forbidden, so asking for it trips the agent's breaker"
     for primitive in SERVICE_PRIMITIVES:
-        for service in ceiling.instances(primitive):
+        for service in ceiling.services(primitive):
             if service not in policy.services:
                 yield f"the service {service} is not defined; add it under `services`"
             elif primitive not in policy.services[service].permits:

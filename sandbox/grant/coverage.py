@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from sandbox.base import globs, paths
+from sandbox.grant import parts
 from sandbox.grant.instances import ALL, VARIABLE
 from sandbox.grant.primitives import PRIMITIVES, InstanceKind
 
@@ -107,7 +108,7 @@ def _endpoints_meet(one: str, other: str) -> bool:
 _NAMES = Kind(str.__eq__, str.__eq__)
 _KINDS: dict[InstanceKind, Kind] = {
     "none": _NAMES,
-    "service": _NAMES,
+    "service": Kind(parts.covers, parts.meets),
     "socket": _NAMES,
     "endpoint": Kind(_endpoint_covers, _endpoints_meet),
     "program": Kind(_programs(path_covers), _programs(_paths_meet)),

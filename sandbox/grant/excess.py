@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sandbox.base import paths
 from sandbox.base.clock import stamp
 from sandbox.base.globs import covers_name, is_glob, split_glob
-from sandbox.grant import coverage
+from sandbox.grant import coverage, parts
 from sandbox.grant.guarded import PATHS, is_of_kind
 from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant, Primitives, amounts_to
@@ -22,6 +22,7 @@ from sandbox.grant.primitives import (
     READ_HOST,
     READ_PROJECT,
     SELF,
+    SERVICE_PRIMITIVES,
     WORLD,
     WRITE_PROJECT,
 )
@@ -59,6 +60,9 @@ def excess_of_primitives(asked: Primitives, ceiling: Grant) -> Iterator[Excess]:
         if not named and primitive != SELF and primitive not in ceiling.primitives:
             yield Excess(primitive)
         yield from (Excess(primitive, one) for one in named if not held.holds(primitive, one))
+        if primitive in SERVICE_PRIMITIVES and ALL not in ceiling.instances(primitive):
+            short = parts.overdrawn(named, ceiling.instances(primitive))
+            yield from (Excess(primitive, one) for one in short)
 
 
 def holds(ceiling: Grant, primitive: str, instance: str) -> bool:
@@ -144,6 +148,8 @@ class _Held:
             candidates = named & {ALL, ".", "/"}
             if primitive == ENDPOINT and instance != ALL:
                 candidates |= self._endpoints_near(instance)
+            elif primitive in SERVICE_PRIMITIVES and parts.service_of(instance) != instance:
+                candidates = named
             return any(coverage.covers(primitive, wide, instance) for wide in candidates)
         if ALL in named and primitive in _HIDING and self._ceiling.site is None:
             # `true` is each path of its kind, and any path can be named. A run is checked on disk.

@@ -1,6 +1,9 @@
 """The one spelling of each kind of instance."""
 
+from typing import Any
+
 from sandbox.base.text import storable
+from sandbox.grant import parts
 from sandbox.grant.primitives import CREDENTIAL, PRIMITIVES
 from sandbox.grant.spelling import normal_path, plain_text
 
@@ -20,6 +23,12 @@ def written(instance: str) -> str:
     return start + instance + ("/" if instance[-1:].isspace() else "")
 
 
+def as_given(primitive: str, instance: str) -> str | dict[str, Any]:
+    """As `written`, for an instance that may be a part of a service."""
+    is_service = PRIMITIVES[primitive].instances == "service"
+    return parts.parse(instance).given if is_service else written(instance)
+
+
 def normalise(primitive: str, text: str) -> str:
     """The one spelling of `text` as an instance of `primitive`. Raises ValueError."""
     match PRIMITIVES[primitive].instances:
@@ -30,6 +39,8 @@ def normalise(primitive: str, text: str) -> str:
 
             return endpoints.normalise(plain_text(text))
         case "service":
+            if "{" in text:
+                raise ValueError('write a part as an object: {"service": NAME, "only": [...]}')
             return _not_a_star(plain_text(text).strip())
         case "program":
             program = _not_a_star(plain_text(text).strip())

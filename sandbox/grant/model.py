@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from sandbox.grant.altitudes import ALTITUDES
 from sandbox.grant.limits import Limits
 from sandbox.grant.packet import FileInstance, Packet, Tier
+from sandbox.grant.parts import service_of
 from sandbox.grant.primitives import ENDPOINT, SELF, WORLD
 
 Primitives = Mapping[str, tuple[str, ...]]
@@ -59,6 +60,10 @@ class Grant:
 
     def instances(self, primitive: str) -> tuple[str, ...]:
         return self.primitives.get(primitive, ())
+
+    def services(self, primitive: str) -> tuple[str, ...]:
+        """The names of those that it holds, in whole or in part."""
+        return tuple(dict.fromkeys(map(service_of, self.instances(primitive))))
 
 
 def grant_of(packet: Packet, default_unit: str) -> Grant:

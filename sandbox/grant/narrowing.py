@@ -6,12 +6,20 @@
 from dataclasses import replace
 
 from sandbox.errors import Refused
+from sandbox.grant import parts
 from sandbox.grant.altitudes import ALTITUDES
 from sandbox.grant.coverage import glob_covers, is_path, path_covers
-from sandbox.grant.excess import Excess, excess, strength
+from sandbox.grant.excess import Excess, excess, holds, strength
 from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant
-from sandbox.grant.primitives import ENDPOINT, EXECUTE, WORLD, WRITE_HOST, WRITE_PROJECT
+from sandbox.grant.primitives import (
+    ENDPOINT,
+    EXECUTE,
+    SERVICE_PRIMITIVES,
+    WORLD,
+    WRITE_HOST,
+    WRITE_PROJECT,
+)
 from sandbox.grant.settle import settle
 
 _REFUSALS = {
@@ -57,7 +65,7 @@ def inherit(grant: Grant, ceiling: Grant) -> Grant:
     return replace(
         grant,
         primitives={
-            primitive: _filled(named, ceiling.primitives.get(primitive))
+            primitive: _filled(primitive, named, ceiling.primitives.get(primitive))
             for primitive, named in grant.primitives.items()
         },
         limits=grant.limits.model_copy(update=ceiling.limits.stated() | grant.limits.stated()),
@@ -76,7 +84,11 @@ def written_by(grant: Grant) -> set[str]:
     return {*grant.instances(WRITE_PROJECT), *grant.instances(WRITE_HOST)}
 
 
-def _filled(named: tuple[str, ...], offered: tuple[str, ...] | None) -> tuple[str, ...]:
+def _filled(
+    primitive: str, named: tuple[str, ...], offered: tuple[str, ...] | None
+) -> tuple[str, ...]:
+    if primitive in SERVICE_PRIMITIVES and offered and ALL not in named:
+        return parts.inherited(named, offered)
     if ALL not in named or offered is None:
         return named
     beside = [instance for instance in named if instance != ALL and instance not in offered]
@@ -106,6 +118,16 @@ def _about_instance(found: Excess, ceiling: Grant, holder: str) -> str:
         return f"{holder} does not hold {primitive}; remove it"
     elif primitive == EXECUTE and ALL in ceiling.instances(primitive):
         held = "the programs on its PATH, and those that it can read"
+    elif primitive in SERVICE_PRIMITIVES and holds(ceiling, primitive, str(instance)):
+        return (
+            f"{primitive}: the parts of {parts.service_of(str(instance))} have more calls "
+            f"together than {holder} has; give each a lower `calls`"
+        )
+    elif parts.service_of(str(instance)) in ceiling.services(primitive):
+        held = ", ".join(ceiling.instances(primitive)[:5])
+        held += (
+            "; ask for a part that lies within one of those, or write true for all that it holds"
+        )
     else:
         held = ", ".join(ceiling.instances(primitive)[:5])
     return f"{primitive}: {holder} does not hold {instance}; it holds {held}"

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from sandbox.base.documents import Document
-from sandbox.grant import instances, spelling
+from sandbox.grant import instances, parts, spelling
 from sandbox.grant.limits import Limits
 from sandbox.grant.near_misses import refuse_near_misses
 from sandbox.grant.primitives import PRIMITIVES, primitive_named
@@ -40,6 +40,11 @@ def _grant(given: Any) -> dict[str, tuple[str, ...]]:
         raise ValueError('write an object such as {"read.file.project": ["src"]}')
     if sum(len(value) for value in given.values() if isinstance(value, list)) > MAX_INSTANCES:
         raise ValueError(f"more than the limit of {MAX_INSTANCES:,} instances; grant their folder")
+    items = (item for value in given.values() if isinstance(value, list) for item in value)
+    if sum(map(parts.size, items)) > parts.MAX_ROUTES:
+        raise ValueError(
+            f"more than the limit of {parts.MAX_ROUTES} parts and routes; use * in them"
+        )
     grant: dict[str, tuple[str, ...]] = {}
     seen: set[str] = set()
     for text, value in given.items():
@@ -64,6 +69,9 @@ def _instance(primitive: str, index: int, item: Any) -> str:
             return instances.ALL
         if isinstance(item, str):
             return instances.normalise(primitive, item)
+        if PRIMITIVES[primitive].instances == "service" and isinstance(item, dict):
+            part = parts.of_document(item)
+            return part._replace(service=instances.normalise(primitive, part.service)).instance
         if PRIMITIVES[primitive].instances not in _PATH_KINDS:
             raise ValueError("write a string")
         if not isinstance(item, dict) or list(item) != ["file"] or type(item["file"]) is not str:
@@ -123,8 +131,14 @@ _GRANT_SCHEMA: dict[str, Any] = {
                 "type": ["boolean", "array"],
                 "items": {
                     "type": ["string", "object", "boolean"],
-                    "properties": {"file": {"type": "string"}},
-                    "required": ["file"],
+                    "properties": {
+                        "file": {"type": "string"},
+                        "service": {"type": "string"},
+                        "only": {"type": "array", "items": {"type": "string"}},
+                        "where": {"type": ["object", "array"]},
+                        "calls": {"type": "integer", "minimum": 0},
+                    },
+                    "anyOf": [{"required": ["file"]}, {"required": ["service"]}],
                     "additionalProperties": False,
                 },
             },

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from sandbox.base import paths
+from sandbox.grant import parts
 from sandbox.grant import primitives as p
 from sandbox.grant.instances import ALL, can_be_written, written
 from sandbox.linux.rights import DELETE, EXECUTE, READ, WRITE
@@ -55,6 +56,10 @@ def least_grant(plan: Plan, usage: Usage) -> GrantDocument:
     grant[p.REPOSITORY] = commits
     grant[p.EXECUTE] = _programs(plan, usage, notes)
     for primitive, instances in usage.named.items():
+        if primitive in p.SERVICE_PRIMITIVES:
+            least = parts.cut_to(instances, plan.grant.instances(primitive))
+            grant[primitive] = [part.given for part in least]
+            continue
         named = sorted(shown_endpoint(one, resolver) for one in instances)
         key = p.ENDPOINT if primitive == p.WORLD and named else primitive
         grant[key] = sorted({*grant.get(key, ()), *named}) or True

@@ -9,7 +9,7 @@ from sandbox.base import documents
 from sandbox.errors import Refused
 from sandbox.grant import primitives as p
 from sandbox.grant.coverage import covers
-from sandbox.grant.instances import ALL, written
+from sandbox.grant.instances import ALL, as_given, written
 from sandbox.grant.model import Grant, grant_of
 from sandbox.grant.packet import FileInstance, Packet
 from sandbox.grant.settle import settle
@@ -70,7 +70,8 @@ def _merged(primitive: str, given: Iterable[str]) -> list[Any] | bool:
         if not any(o != one and covers(primitive, o, one) for o in instances)
     ]
     return [
-        {"file": written(one)} if isinstance(one, FileInstance) else written(one) for one in kept
+        {"file": written(one)} if isinstance(one, FileInstance) else as_given(primitive, one)
+        for one in kept
     ]
 
 

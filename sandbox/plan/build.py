@@ -60,6 +60,7 @@ def build(
     kept = private.kept_home(host.state, resolver.project, grant.home) if grant.home else None
     own = Private(folder or PRIVATE, kept)
     routes = plan_routes(grant, services, assets=own.assets, observed=declared)
+    call = call._replace(has_mcp=routes.has_mcp)
     fences = [*call.fences, *_launcher_fences(host, routes)]
     started, files = _files(grant, call, host, resolver, own, fences, parent)
     command.refuse_unstartable(started, files.runtime, files.view, resolver)
@@ -226,6 +227,8 @@ def _variables(
         env["SANDBOX_SOCKET"] = own.socket
         for key, first in (("PATH", own.bin), ("PYTHONPATH", own.assets)):
             env[key] = ":".join(filter(None, [first, env.get(key)]))
+    elif call.has_mcp:
+        env["PATH"] = ":".join(filter(None, [own.bin, env["PATH"]]))
     return env
 
 
@@ -288,6 +291,7 @@ def _places(
         regions[own.slash_tmp] = scratch_rights
         steps += [("file", own.assets + path, text, 0o444) for path, text in made_up.items()]
     steps += [("folder", own.assets, "", 0o555 if mounting else 0)]
+    steps += private.mcp_client(own) if call.has_mcp and not grant.spawn else []
     steps += [("file", path, content, 0o444) for path, content in assets.items()]
     steps += private.client(own) if grant.spawn else []
     steps += private.shortcuts(own, resolver, files.granted, files.runtime.configs)

@@ -34,7 +34,7 @@ def find(
     call: Invocation, grant: Grant, path: list[str], private: Private, parent: Plan | None
 ) -> str:
     name = call.command[0]
-    if name == CLIENT and grant.spawn:
+    if name == CLIENT and (grant.spawn or call.has_mcp):
         return f"{private.bin}/{CLIENT}"
     if name == CLIENT and parent:
         raise Refused('command: `sandbox` is there only for a run whose packet has "spawn": true')
@@ -96,8 +96,9 @@ def with_runtime(
         )
     if ALL in grant.instances(EXECUTE_HOST):
         runtime.let_all_start()
-    if grant.spawn:
+    if grant.spawn or call.has_mcp:
         runtime.add_command(sys.executable)
+    if grant.spawn:
         for folder in (PACKAGE, f"{DATA_ROOT}/policies", f"{DATA_ROOT}/profiles", *site_folders()):
             runtime.add_readable(resolver.canonical(folder))
     for name in _SHARED_ETC if host.tier == "node" else ():

@@ -49,6 +49,8 @@ class Invocation(NamedTuple):
     trace: bool = True
     learning: bool = False
     allow_weaker: bool = False
+    # It holds an MCP service, and so has `sandbox mcp`.
+    has_mcp: bool = False
     fences: tuple[Fence, ...] = ()
     withheld: frozenset[str] = frozenset()
     # The variables that may lead to files: under a ceiling the launcher's, and not its client's.

@@ -53,7 +53,7 @@ def plan(
     observing: bool,
 ) -> Flags | None:
     alone = host.tier == "node"
-    starts_programs = p.EXECUTE in grant.primitives or grant.spawn
+    starts_programs = p.EXECUTE in grant.primitives or grant.spawn or call.has_mcp
     is_auto = grant.node_permission == "auto" and not (
         starts_programs or observing or call.learning
     )

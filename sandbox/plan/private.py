@@ -115,6 +115,17 @@ def _made_up_etc(home: str, host_name: str) -> dict[str, bytes]:
     return {f"/etc/{name}": os.fsencode("\n".join(lines) + "\n") for name, lines in files.items()}
 
 
+def mcp_client(private: Private) -> list[Step]:
+    """A `sandbox` command that has only `mcp`, and needs no package."""
+    python = f"{private.assets}/.python"
+    with open(f"{PACKAGE}/gateway/mcp/stdio.py", "rb") as file:
+        script = os.fsencode(f"#!{python} -IS\n") + file.read()
+    return [
+        ("link", python, os.path.realpath(sys.executable), 0),
+        ("file", f"{private.bin}/sandbox", script, 0o555),
+    ]
+
+
 def client(private: Private) -> list[Step]:
     """The `sandbox` command and package, for a run that may start runs."""
     python = f"{private.assets}/.python"

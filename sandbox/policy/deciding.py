@@ -26,7 +26,7 @@ def decide(ask: Ask, store: Store | None) -> Decision:
     grant = settle(ask.grant)
     services = {name: service for brought in ask.starters for name, service in brought().items()}
     for primitive in SERVICE_PRIMITIVES:
-        if named := [one for one in grant.instances(primitive) if one not in services]:
+        if named := [one for one in grant.services(primitive) if one not in services]:
             raise Refused(
                 f"grant: {primitive}: unknown service {named[0]}; only a policy defines "
                 "services, so give --policy FILE or activate one"

@@ -8,7 +8,7 @@ from datetime import datetime
 from sandbox.errors import Refused
 from sandbox.grant.model import Grant
 from sandbox.grant.primitives import BUDGET
-from sandbox.policy import breakers, observing, overrides, roles, source, spending
+from sandbox.policy import breakers, observing, overrides, roles, servers, source, spending
 from sandbox.policy.activation import active_version
 from sandbox.policy.ask import Ask
 from sandbox.policy.decision import Decision
@@ -39,6 +39,7 @@ def decide_under_policy(ask: Ask, store: Store | None) -> Decision:
         end = datetime.fromisoformat(body["expires_at"])
         enforced = replace(enforced, expires_at=min(end, enforced.expires_at or end))
     reasons += _check_month(store, policy, grant)
+    project = servers.project_of(ruling.role, ask.project)
 
     return Decision(
         grant=grant,
@@ -57,7 +58,7 @@ def decide_under_policy(ask: Ask, store: Store | None) -> Decision:
         policy_digest=chosen.digest,
         reasons=tuple(reasons),
         account=spending.MonthlyAccount(store, policy.budget) if store and policy.budget else None,
-        protected=(os.path.abspath(chosen.file),) if chosen.file else (),
+        protected=(*chosen.files, *servers.code_of(policy.services, project)),
         hidden=ask.parent.hidden if ask.parent else _credential_files(chosen, store),
         oversight=Oversight(chosen, ask, ruling.gates),
     )

@@ -19,6 +19,7 @@ from sandbox.grant.packet import (
     Tier,
     VariableName,
 )
+from sandbox.grant.parts import service_of
 from sandbox.grant.primitives import BUDGET, ENDPOINT, SELF, SERVICE_PRIMITIVES
 from sandbox.record.envelope import public_key
 
@@ -192,7 +193,7 @@ class Policy(Document):
         for name, gate in self.gates.items():
             # A misspelt service would leave the real one ungated.
             for primitive in SERVICE_PRIMITIVES:
-                for service in set(gate.get(primitive, ())) - {instances.ALL}:
+                for service in {*map(service_of, gate.get(primitive, ()))} - {instances.ALL}:
                     _must_be_known(f"gates.{name}", "service", service, self.services)
         for name, role in (self.roles or {}).items():
             if instances.ALL in role.grant.get(ENDPOINT, ()):

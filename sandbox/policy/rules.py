@@ -97,7 +97,7 @@ def _check_issuer(policy: Policy, issuer: str | None) -> None:
 
 def _check_services(policy: Policy, grant: Grant) -> None:
     for primitive in SERVICE_PRIMITIVES:
-        for name in grant.instances(primitive):
+        for name in grant.services(primitive):
             if name not in policy.services:
                 known = policy.services
                 fix = suggestion(name, known) if known else "define it in the policy's `services`"

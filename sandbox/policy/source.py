@@ -1,5 +1,6 @@
 """Where a policy comes from: a file, or a version in the store. Parsed once for each content."""
 
+import json
 import os
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -26,6 +27,8 @@ class Source:
     document: dict[str, Any]
     digest: str
     file: str | None = None
+    # That file, and those of its servers' packets.
+    files: tuple[str, ...] = ()
 
     @property
     def label(self) -> str:
@@ -43,7 +46,12 @@ def from_document(document: Any, what: str) -> Source:
 
 
 def from_file(path: str) -> Source:
-    return _from_bytes(documents.read(path, "policy"), os.path.abspath(path))
+    raw, path = documents.read(path, "policy"), os.path.abspath(path)
+    source = _from_bytes(raw, path)
+    document, packets = _with_packets(source, path)
+    if packets:
+        source = replace(_from_bytes(json.dumps(document).encode(), path), files=(path, *packets))
+    return source
 
 
 def from_store(store: Store, version: str) -> Source:
@@ -90,10 +98,28 @@ def keep(store: Store, source: Source) -> None:
             store.append(VERSION, source.digest, source.document)
 
 
+def _with_packets(source: Source, path: str) -> tuple[dict[str, Any], list[str]]:
+    """The document with each server's packet in the place of its path, and those paths.
+
+    So a version's digest covers the packets, and a stored version needs no file.
+    """
+    services, files = dict(source.document.get("services", {})), []
+    for name, given in services.items():
+        if isinstance(written := source.policy.services[name.strip()].packet, str):
+            place = os.path.join(os.path.dirname(path), os.path.expanduser(written))
+            files.append(os.path.normpath(place))
+            what = f"policy {path}: services.{name}.packet"
+            packet = documents.parse(documents.read(place, what), what)
+            if not isinstance(packet, dict):
+                raise Refused(f"{what}: must be a JSON object, in braces")
+            services[name] = given | {"packet": packet}
+    return source.document | {"services": services}, files
+
+
 _versions: dict[str, Source] = {}
 
 
 @lru_cache(maxsize=_KEPT)
 def _from_bytes(raw: bytes, path: str) -> Source:
     what = f"policy {path}"
-    return replace(from_document(documents.parse(raw, what), what), file=path)
+    return replace(from_document(documents.parse(raw, what), what), file=path, files=(path,))

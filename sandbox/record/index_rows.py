@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from sandbox.base.globs import is_glob
 from sandbox.grant import coverage
 from sandbox.grant.instances import ALL
+from sandbox.grant.parts import service_of
 from sandbox.grant.primitives import ENDPOINT, PRIMITIVES, SELF, WORLD
 
 Body = dict[str, Any]
@@ -93,7 +94,7 @@ def _name(primitive: str, instance: str) -> str:
     kind = PRIMITIVES[primitive].instances if primitive in PRIMITIVES else "none"
     if kind == "service":
         # A denied request is `SERVICE: METHOD PATH`.
-        return OTHER + instance.partition(": ")[0]
+        return OTHER + service_of(instance).partition(": ")[0]
     instance = instance.removeprefix("helper:")
     is_path = primitive == SELF or kind == "socket" or coverage.is_path(primitive, instance)
     return PATH + instance.removeprefix("./") if is_path else OTHER + instance

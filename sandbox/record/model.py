@@ -89,6 +89,16 @@ class Destination(Part):
     received: int = 0
 
 
+class Call(Part):
+    """Calls to a service with one outcome. `route` is a tool, or the pattern that let them pass."""
+
+    service: str
+    primitive: str
+    route: str
+    status: str
+    count: int = 1
+
+
 class ModelSpend(Part):
     calls: int = 0
     tokens: int = 0
@@ -127,6 +137,13 @@ class Terms(Part):
     expires_at: str | None = None
 
 
+class Serving(Part):
+    """The service whose local server this run is, and the run that called it."""
+
+    service: str
+    run: str
+
+
 class Governance(Part):
     """`observed` names what was not enforced (files, programs, network) in observe mode.
 
@@ -140,6 +157,7 @@ class Governance(Part):
     approval: dict[str, Any] | None = None
     override: dict[str, Any] | None = None
     active_policy: str | None = None
+    serves: Serving | None = None
 
 
 class ClosedFlow(Part):
@@ -165,6 +183,12 @@ class Child(Part):
 
     id: str
     digest: str
+
+
+class Server(Child):
+    """The run of a local MCP server that this run called."""
+
+    service: str
 
 
 class Record(Part):
@@ -195,6 +219,7 @@ class Record(Part):
     unfenced: list[str] = []
     breaches: list[Breach] = []
     destinations: list[Destination] = []
+    calls: list[Call] = []
     spend: Spend | None = None
     flows: list[ClosedFlow] = []
     revoked: list[Revocation] = []
@@ -203,6 +228,7 @@ class Record(Part):
     governance: Governance
     warnings: list[str] = []
     children: list[Child] = []
+    servers: list[Server] = []
     chain: list[dict[str, Any]] = []
 
     def body(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from sandbox.grant import coverage
 from sandbox.grant.excess import Excess, excess, strength
 from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant
-from sandbox.grant.primitives import ENDPOINT, SELF, WORLD
+from sandbox.grant.primitives import ENDPOINT, SELF, SERVICE_PRIMITIVES, WORLD
 from sandbox.record.model import PROJECT_METADATA
 from sandbox.review.changes import BREACH, EFFECTS, Change, Effect, number
 from sandbox.review.holdings import Exposure, Holding, of_grant
@@ -113,7 +113,7 @@ def _replacements(before: Grant, gained: list[Excess]) -> dict[tuple[str, str | 
         for earlier in sorted(before.instances(primitive)):
             # Only what lies above a path can cover it, so 10,000 paths need no squared search.
             above = named & {ALL, *coverage.paths_above(earlier)}
-            for instance in named if primitive == ENDPOINT else above:
+            for instance in named if primitive in (ENDPOINT, *SERVICE_PRIMITIVES) else above:
                 if coverage.covers(primitive, instance, earlier):
                     replaced.setdefault((primitive, instance), []).append(earlier)
     return replaced

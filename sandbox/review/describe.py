@@ -159,6 +159,10 @@ def _facts(record: Record, live: bool) -> Fields:
     for place in record.destinations:
         traffic = f"sent {place.sent:,} and received {place.received:,} bytes"
         yield "network", f"{place.target}: {traffic if place.allowed else 'denied'}"
+    for call in record.calls:
+        yield "called", f"{call.service}: {call.route}: {call.status}, {count(call.count, 'time')}"
+    for server in record.servers:
+        yield "server", f"{server.service}: run {server.id}"
     for path, signed in record.digests.outputs.items():
         yield "output", f"{path}: {signed or 'not written'}"
 
@@ -167,6 +171,8 @@ def _governance(record: Record) -> Fields:
     governance = record.governance
     yield "agent", governance.agent or ""
     yield "role", governance.role or ""
+    if serves := governance.serves:
+        yield "serves", f"{serves.service}, for run {serves.run}"
     yield "policy", _policy(record)
     yield "issuer", governance.issuer or ""
     if governance.observed:

@@ -1,5 +1,7 @@
 """How one policy differs from another: what becomes possible, and what stops being so."""
 
+import json
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,6 +12,7 @@ from sandbox.grant.model import Grant, Primitives
 from sandbox.grant.primitives import EXECUTE, PRIMITIVES, READ_HOST, SELF
 from sandbox.policy.model import Policy
 from sandbox.policy.roles import ceiling_of, role_named
+from sandbox.record.packets import open_packet
 from sandbox.review.changes import EFFECTS, Change, Effect
 from sandbox.review.compare import compare_grants
 
@@ -21,7 +24,7 @@ _IN_GRANT |= {"homes", "read_only"}
 _RESTRICTING = {"forbidden", "require_altitude"}
 # Leaving one of these out lifts a restriction.
 _OPEN_WHEN_ABSENT = {"projects", "uids", "issuers", "models", "parallel_runs", "budget"}
-_OPEN_WHEN_ABSENT |= {"over_pace", "key"}
+_OPEN_WHEN_ABSENT |= {"over_pace", "key", "pins"}
 _AUTONOMY = ("sense", "veto", "propose", "act")
 
 
@@ -149,14 +152,28 @@ def _differences(place: Place, before: Any, after: Any) -> Iterator[Change]:
     is_named_by_user = len(place) == 2 and place[0] != "budget"
     if before == after or (key == "about" and not is_named_by_user):
         return
-    if None in (before, after) and key in _OPEN_WHEN_ABSENT and not is_named_by_user:
+    if place[:1] == ("services",) and place[2:] == ("packet",) and isinstance(after, dict):
+        unit = f"server {place[1]}"
+        yield from compare_grants(_server_grant(before, unit), _server_grant(after, unit))
+    elif place[:1] == ("services",) and place[2:] == ("packet",):
+        yield _change(place, "wider", after, "changed", before)
+    elif place[:1] == ("services",) and place[2:] == ("command",):
+        yield _change(
+            place,
+            "wider",
+            shlex.join(after or ()) or None,
+            "changed",
+            shlex.join(before or ()) or None,
+        )
+    elif None in (before, after) and key in _OPEN_WHEN_ABSENT and not is_named_by_user:
         effect: Effect = "wider" if after is None else "narrower"
         yield _change(place, effect, _shown(after), "removed" if after is None else "added", before)
     elif isinstance(before, dict) or isinstance(after, dict):
         if place[:1] == ("services",) and is_named_by_user and None in (before, after):
-            yield _grown(place, (before or after)["url"], before is None)
+            service = before or after
+            yield _grown(place, service["url"] or shlex.join(service["command"]), before is None)
             # Accepting a new service must not accept whatever it is later made to carry.
-            for part in ("credential", "permits") if after else ():
+            for part in ("credential", "permits", "packet") if after else ():
                 yield from _differences((*place, part), None, after[part])
             return
         if place[:1] == ("tiers",) and is_named_by_user and None in (before, after):
@@ -174,6 +191,12 @@ def _differences(place: Place, before: Any, after: Any) -> Iterator[Change]:
         yield _grown(place, before or after, before is None)
     else:
         yield _change(place, _direction(place, before, after), _shown(after), "changed", before)
+
+
+def _server_grant(packet: Any, unit: str) -> Grant | None:
+    if not isinstance(packet, dict):
+        return None
+    return replace(open_packet(json.dumps(packet).encode(), unit, unit).grant, unit=unit)
 
 
 def _grown(place: Place, item: object, is_added: bool) -> Change:

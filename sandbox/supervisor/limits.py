@@ -34,7 +34,7 @@ def enforcement(plan: Plan) -> dict[str, str]:
 
 def _metering(name: str, plan: Plan) -> str:
     services = plan.routes.services.items()
-    counted = [each for each, service in services if "tokens" not in name or service.kind != "http"]
+    counted = [each for each, service in services if "tokens" not in name or service.serves_models]
     how = "not enforced: the run holds no service that is metered so"
     if counted:
         how = f"reserved by the gateway before each call to {', '.join(counted)}"

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from sandbox.base import clock
+from sandbox.grant.primitives import SERVICE_PRIMITIVES
 from sandbox.linux.cell import Cell
 from sandbox.linux.channel import Channel, Record, record
 from sandbox.linux.rights import READ
@@ -99,6 +100,10 @@ class Monitor:
         setup, entry = child._plan.setup, child._plan.files.entry
         with self._lock:
             self.usage.absorb(child.usage)
+            # Under a packet that is learned, the child has to get again what it asked for.
+            for primitive in SERVICE_PRIMITIVES if self.usage.notes else ():
+                if asked := child._plan.grant.instances(primitive):
+                    self.usage.named[primitive].update(asked)
             if not child._plan.layout.is_own(setup.program):
                 name = setup.argv[0]
                 shown = self._plan.resolver.shown(setup.program) if "/" in name else name

@@ -8,7 +8,7 @@ from sandbox.errors import Refused
 from sandbox.record import live
 from sandbox.record.model import Record
 
-_KEYS = {"used", "instances", "denied", "destinations", "spend", "trace"}
+_KEYS = {"used", "instances", "denied", "destinations", "calls", "spend", "trace"}
 _LONGEST_IDLE_SECONDS = 1.0
 # A run with many paths takes long to sum up, and gets no more than this share of the time.
 _SHARE_OF_TIME = 0.02

@@ -128,6 +128,7 @@ def so_far(start: Record, plan: Plan, now: Ending) -> Record:
             "instances": start.instances if used is None else _instances(plan, usage, used),
             "denied": _listed(denied, now.traced),
             "destinations": traffic.destinations if traffic else [],
+            "calls": traffic.calls if traffic else [],
             "spend": now.spend,
             "trace": start.trace.model_copy(update={"folded": folded}),
         }
@@ -187,6 +188,7 @@ def ended(start: Record, plan: Plan, outcome: Outcome, ending: Ending) -> Record
                 model.Breach(primitive=kind, target=storable(path)) for kind, path in found
             ],
             "destinations": traffic.destinations if traffic else [],
+            "calls": traffic.calls if traffic else [],
             "spend": ending.spend,
             "trace": model.Trace(
                 complete=gap is None, reason=gap, folded=folded, routine=routine[:50]

@@ -34,11 +34,12 @@ from sandbox.supervisor.nested import NestedRuns
 from sandbox.supervisor.progress import Publisher
 from sandbox.supervisor.request import Request, Result
 from sandbox.supervisor.resources import Resources
-from sandbox.supervisor.shortages import shortage
+from sandbox.supervisor.shortages import FOR_A_RUN, NO_DESCRIPTORS, shortage
 from sandbox.supervisor.summary import DeniedBelow, alarms, summary
 
 if TYPE_CHECKING:
     from sandbox.gateway.server import Gateway, Traffic
+    from sandbox.supervisor.servers import Servers
 
 REFUSED = 125
 
@@ -52,8 +53,9 @@ class Run:
         caller: Caller,
         parent: "Run | None",
         share: Share,
+        admission: Admission | None = None,
     ) -> None:
-        self.share = share
+        self.share, self._serve = share, serve
         self.supervisor, self.parent, self._request, self._caller = (
             supervisor,
             parent,
@@ -68,10 +70,12 @@ class Run:
         self._started_at, self._began = clock.stamp(), time.monotonic()
         above = Parent(parent.plan, parent.decision, parent.traces) if parent else None
         ceiling = Ceiling() if parent else supervisor.ceiling
-        self._admission = Admission(request, supervisor.home, above, ceiling)
+        self._admission = admission or Admission(request, supervisor.home, above, ceiling)
         self._secrets = secret_values(request.environ)
         self._entered: int | None = None
         self.denied_below = DeniedBelow()
+        self.gateway: Gateway | None = None
+        self._servers: Servers | None = None
         self.plan: Plan
         self.budget: Budget
         self.live: LiveReach
@@ -114,6 +118,8 @@ class Run:
                 progress.tick()
 
             outcome, traffic = self.monitor.supervise(self._caller, self._outcome, above, tick)
+            if self._servers:
+                start = start.model_copy(update={"servers": self._servers.close()})
             ending = self._ending(traffic)
             later.enter_context(teardown.pop_all())
             return self._finish(
@@ -207,17 +213,42 @@ class Run:
         def trip(reason: str) -> None:
             self.decision.trip(self.supervisor.store, reason)
 
-        gateway = Gateway(
+        if any(service.command for service in self.plan.routes.services.values()):
+            from sandbox.supervisor.servers import Servers
+
+            top = self
+            while top.parent:
+                top = top.parent
+            home = self.supervisor.home
+            self._servers = Servers(self.id, top.plan, top.decision, home, self._run_server)
+            cleanup.callback(self._servers.close)
+        gateway = self.gateway = Gateway(
             self.plan.routes,
             environ=os.environ,
             budget=self.budget,
             share=self.share,
             on_forbidden=trip,
             live=self.live.grant,
+            above=self.parent.gateway if self.parent else None,
+            start_server=self._servers.start if self._servers else None,
         )
         cleanup.callback(gateway.close)
         self._secrets = (*self._secrets, *gateway.secrets)
         return gateway
+
+    def _run_server(self, admission: Admission, caller: Caller, stdio: list[int]) -> Result:
+        def let_go() -> None:
+            while stdio:
+                os.close(stdio.pop())
+
+        with Share(self.share) as share, ExitStack() as later:
+            later.callback(let_go)
+            if not share.take(FOR_A_RUN):
+                return Result(REFUSED, "", None, NO_DESCRIPTORS)
+            run = Run(
+                self.supervisor, self._serve, admission.request, caller, None, share, admission
+            )
+            return run.carry_out(stdio, let_go, later)
 
     def _enter(self) -> Record:
         store = self.supervisor.store

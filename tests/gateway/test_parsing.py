@@ -18,9 +18,9 @@ from sandbox.gateway.problems import Problem
 from sandbox.gateway.proxy import socks
 from sandbox.gateway.proxy.listener import destination
 from sandbox.gateway.services.credentials import Mask
-from sandbox.gateway.services.patterns import parse_target, route
 from sandbox.gateway.transport.client import Client
 from sandbox.gateway.transport.links import Link
+from sandbox.grant.service_routes import parse_target, route
 
 HOSTS = {
     "a.test": "a.test",

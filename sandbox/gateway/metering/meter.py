@@ -100,7 +100,7 @@ class Meter:
 
     async def reserve_request(self, primitive: str, abandoned: Callable[[], bool]) -> Charge:
         """For a request that is no call to a model. Only one that spends needs a price."""
-        if self._service.kind == "http" and (primitive == BUDGET or self._service.price("")):
+        if not self._service.serves_models and (primitive == BUDGET or self._service.price("")):
             return await self.reserve_call(primitive, abandoned)
         return self._count(1)
 

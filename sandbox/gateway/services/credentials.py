@@ -1,5 +1,6 @@
 """Reads a service's secret, turns it into a header, and keeps it out of replies."""
 
+import json
 import os
 import stat
 from base64 import b64encode
@@ -22,6 +23,10 @@ class Secret:
     header: tuple[bytes, bytes] = field(repr=False)
     spellings: tuple[str, ...] = field(repr=False)
 
+    @property
+    def value(self) -> str:
+        return self.spellings[0]
+
 
 def load_secret(name: str, service: Service, environ: Mapping[str, str]) -> Secret | None:
     credential = service.credential
@@ -41,7 +46,7 @@ def load_secret(name: str, service: Service, environ: Mapping[str, str]) -> Secr
         raise Refused(f"service {name}: {source} holds no credential; set it for the launcher")
     if len(value) > MAX_SECRET or not (value.isascii() and value.isprintable()):
         raise Refused(f"service {name}: {source} must hold only the secret, on one line of ASCII")
-    spellings = [value, quote(value, safe=""), value.replace("/", "\\/")]
+    spellings = [value, quote(value, safe=""), value.replace("/", "\\/"), json.dumps(value)[1:-1]]
     if credential.username is not None:
         spellings.append(b64encode(f"{credential.username}:{value}".encode()).decode())
         header, text = "authorization", f"Basic {spellings[-1]}"

@@ -6,13 +6,15 @@ from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from sandbox.base.documents import Document
+from sandbox.base.documents import Document, validate
 from sandbox.base.globs import matches_stars
-from sandbox.gateway.services import patterns
-from sandbox.grant import endpoints, instances, spelling
+from sandbox.errors import SandboxError
+from sandbox.grant import endpoints, instances, service_routes, spelling
+from sandbox.grant.packet import Packet
 from sandbox.grant.primitives import SERVICE_PRIMITIVES, primitive_named
+from sandbox.record.envelope import is_envelope, unseal
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _CONFUSABLE = str.maketrans("01i", "oll", "-_. ")
@@ -51,12 +53,52 @@ def origin_of(scheme: str, authority: str) -> Origin:
     return Origin(default == 443, endpoints.normal_host(host), port or default)
 
 
-def _url(text: str) -> str:
+def _url(text: str, info: ValidationInfo) -> str:
     parts = urlsplit(text.strip())
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise ValueError("write the URL without a login or a query; a secret goes in `credential`")
     origin = origin_of(parts.scheme, parts.netloc)
-    return origin.url + patterns.parse_target(parts.path or "/").path.rstrip("/")
+    path = service_routes.parse_target(parts.path or "/").path
+    # An MCP server has this one path, and may insist on its last slash.
+    return origin.url + (path if info.data.get("kind") == "mcp" else path.rstrip("/"))
+
+
+def _route(text: str, info: ValidationInfo) -> str:
+    is_mcp = info.data.get("kind") == "mcp"
+    return (service_routes.normal_mcp_route if is_mcp else service_routes.normal_route)(text)
+
+
+def _command(given: Any) -> Any:
+    if isinstance(given, str) or given == []:
+        raise ValueError(
+            'write the program and its arguments as a list, such as ["server", "docs"]'
+        )
+    if isinstance(given, list) and any("\0" in str(word) for word in given):
+        raise ValueError("an argument cannot hold a NUL character")
+    return given
+
+
+def _server_packet(given: Any) -> Any:
+    if isinstance(given, str):
+        return spelling.normal_path(given.strip())
+    try:
+        grant = validate(
+            Packet, unseal(given, "it")[0] if is_envelope(given) else given, "it"
+        ).grant
+    except SandboxError as error:
+        raise ValueError(str(error).removeprefix("it: ")) from None
+    if held := [primitive for primitive in SERVICE_PRIMITIVES if primitive in grant]:
+        raise ValueError(
+            f"grant: {held[0]}: a server cannot hold a service; name its hosts instead"
+        )
+    return given
+
+
+def _digest(text: str) -> str:
+    digest = text.strip().lower().removeprefix("sha256:")
+    if not re.fullmatch(r"[0-9a-f]{64}", digest):
+        raise ValueError("not a SHA-256 digest; copy it from `sandbox mcp NAME --pins`")
+    return digest
 
 
 def _tidy(text: Any) -> Any:
@@ -90,9 +132,7 @@ def _permits(given: Any) -> Any:
     return permits
 
 
-Routes = Annotated[
-    list[Annotated[str, AfterValidator(patterns.normal_route)]], Field(max_length=1000)
-]
+Routes = Annotated[list[Annotated[str, AfterValidator(_route)]], Field(max_length=1000)]
 Name = Annotated[str, AfterValidator(spelling.plain_text), AfterValidator(str.strip)]
 Dollars = Annotated[float, Field(ge=0, le=1e6, strict=True)]
 Tokens = Annotated[int, Field(gt=0, le=10**9, strict=True)]
@@ -102,7 +142,8 @@ class Credential(Document):
     """Where the launcher finds the secret, and how it is sent.
 
     `header` sends it bare in that header, and `username` sends it as a basic password. With
-    neither it is a bearer token, or `x-api-key` for the kind `anthropic`.
+    neither it is a bearer token, or `x-api-key` for the kind `anthropic`. A local MCP server gets
+    it in `variable`, which defaults to `env`.
     """
 
     env: Annotated[str, AfterValidator(instances.variable_name)] | None = None
@@ -110,6 +151,7 @@ class Credential(Document):
     scheme: Annotated[Literal["bearer", "header", "basic"], BeforeValidator(_tidy)] | None = None
     header: Annotated[str, AfterValidator(_header_name)] | None = None
     username: Name | None = None
+    variable: Annotated[str, AfterValidator(instances.variable_name)] | None = None
 
     @model_validator(mode="after")
     def _check_choices(self) -> Self:
@@ -146,10 +188,18 @@ class Price(Document):
 
 
 class Service(Document):
-    """Routes are relative to `url`. `prices` and `models` may use `*` in a model's name."""
+    """Routes are relative to `url`. `prices` and `models` may use `*` in a model's name.
 
-    url: Annotated[str, AfterValidator(_url)]
-    kind: Annotated[Literal["http", "openai", "anthropic"], BeforeValidator(_tidy)] = "http"
+    An MCP server may have a `command` instead of a `url`. `packet` confines it, and is a path
+    only until the policy's file has been read.
+    """
+
+    # First, since it decides how the others are read.
+    kind: Annotated[Literal["http", "openai", "anthropic", "mcp"], BeforeValidator(_tidy)] = "http"
+    url: Annotated[str, AfterValidator(_url)] | None = None
+    command: Annotated[list[str] | None, BeforeValidator(_command)] = None
+    packet: Annotated[str | dict[str, Any], BeforeValidator(_server_packet)] | None = None
+    pins: dict[Name, Annotated[str, AfterValidator(_digest)]] | None = None
     about: str | None = None
     credential: Credential | None = None
     permits: Annotated[dict[str, Routes], BeforeValidator(_permits)]
@@ -162,19 +212,50 @@ class Service(Document):
 
     @model_validator(mode="after")
     def _check_transport(self) -> Self:
-        origin = self.origin
-        if self.credential and not origin.tls and not endpoints.is_loopback(origin.endpoint):
-            raise ValueError("url: http:// would send the credential in the clear; use https://")
+        for key in ("command", "packet", "pins") if self.kind != "mcp" else ():
+            if getattr(self, key) is not None:
+                raise ValueError(f'{key}: only an MCP server has this; add "kind": "mcp"')
+        if self.command is None and self.url is None:
+            raise ValueError(
+                "url: this key is required; add it" + ", or `command`" * (self.kind == "mcp")
+            )
+        if self.command and self.url:
+            raise ValueError("give `url` or `command`, not both")
+        if (self.command is None) != (self.packet is None):
+            raise ValueError("`command` and `packet` go together: the packet confines the server")
+        if secret := self.credential:
+            self._check_credential(secret)
         return self
+
+    def _check_credential(self, secret: Credential) -> None:
+        if self.command:
+            if (
+                secret.scheme
+                or secret.header
+                or secret.username
+                or not (secret.variable or secret.env)
+            ):
+                raise ValueError(
+                    "credential: a local server gets it in a variable; "
+                    'write {"env": NAME} or {"file": PATH, "variable": NAME}'
+                )
+        elif secret.variable:
+            raise ValueError("credential: `variable` is for a server with a `command`; remove it")
+        elif not self.origin.tls and not endpoints.is_loopback(self.origin.endpoint):
+            raise ValueError("url: http:// would send the credential in the clear; use https://")
+
+    @property
+    def serves_models(self) -> bool:
+        return self.kind in ("openai", "anthropic")
 
     @property
     def origin(self) -> Origin:
-        parts = urlsplit(self.url)
+        parts = urlsplit(self.url or "")
         return origin_of(parts.scheme, parts.netloc)
 
     @property
     def base_path(self) -> str:
-        return urlsplit(self.url).path
+        return urlsplit(self.url).path if self.url else "/mcp"
 
     def price(self, model: str) -> Price | None:
         """The model's own price, or that of the longest pattern that matches it."""

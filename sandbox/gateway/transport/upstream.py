@@ -105,6 +105,14 @@ class Upstream:
             event = h11.EndOfMessage(headers=self._inward(trailers))
         await self._client.send(*ready, event if trailers else _END)
 
+    async def next_data(self) -> bytes:
+        """The next part of the reply's body, for a caller that edits it. Empty at its end."""
+        while not isinstance(event := self._event(), h11.EndOfMessage):
+            if isinstance(event, h11.Data):
+                return event.data
+            await self._receive(None)
+        return b""
+
     async def _pass_body(self) -> None:
         while data := await self._client.next_data():
             if not await self._send(h11.Data(data=data)):

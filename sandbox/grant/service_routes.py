@@ -1,13 +1,19 @@
-"""A service's routes, such as `GET /repos/*/*/issues/**`, and the requests that they match."""
+"""A service's routes, and the requests that they match.
+
+An HTTP route is like `GET /repos/*/*/issues/**`. An MCP route has no space: it is a tool's name,
+like `read_*`, or with a slash a method, like `resources/read`.
+"""
 
 import re
 from dataclasses import dataclass
 from functools import lru_cache
 from urllib.parse import parse_qsl, quote, unquote
 
-from sandbox.base.globs import matches_segments
+from sandbox.base.globs import covers_segments, matches_segments, segments_may_meet
 
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+# Stands where an HTTP request has its method.
+MCP = "MCP"
 MAX_SEGMENTS = 128
 
 Segments = tuple[str, ...]
@@ -99,6 +105,44 @@ class Route:
             )
         )
 
+    def covers(self, other: "Route") -> bool:
+        """Whether it permits every request that `other` does."""
+        return (
+            {*other.methods} <= {*self.methods}
+            and {*self.query} <= {*other.query}
+            and covers_segments(self.segments, other.segments)
+        )
+
+    def meets(self, other: "Route") -> bool:
+        """Whether a server could take one request for both. In doubt it could."""
+        ours, theirs = ("/".join(one.segments).casefold().split("/") for one in (self, other))
+        return bool({*self.methods} & {*other.methods}) and segments_may_meet(
+            [*filter(None, ours)], [*filter(None, theirs)]
+        )
+
+
+def mcp_target(name: str, *, is_tool: bool) -> Target:
+    """Other signs are percent-encoded, so that no tool passes for a method or a pattern."""
+    parts = [name] if is_tool else name.split("/")
+    return Target(tuple(quote(part, safe="", errors="replace") for part in parts), False, "")
+
+
+def is_mcp(text: str) -> bool:
+    return len(text.split()) == 1 and not text.strip().startswith("/")
+
+
+def normal_mcp_route(text: str) -> str:
+    """Raises ValueError, with the fix."""
+    name = text.strip()
+    if not re.fullmatch(r"[\w.~%*-]+(/[\w.~%*-]+)*", name, re.ASCII) or len(name) > 400:
+        raise ValueError(
+            f'{text!r}: write a tool\'s name, such as "read_*", or a method, such as '
+            '"resources/read"; percent-encode signs other than letters, digits and _ - .'
+        )
+    if "**" in name or name.startswith("tools/"):
+        raise ValueError(f'{text!r}: name the tools themselves; "*" is all of them')
+    return name
+
 
 def normal_route(text: str) -> str:
     """The one spelling of a route that a policy wrote. Raises ValueError, with the fix."""
@@ -121,7 +165,9 @@ def normal_route(text: str) -> str:
 
 @lru_cache(maxsize=4096)
 def route(text: str) -> Route:
-    """The route that `normal_route` spelled."""
+    """The route that `normal_route` or `normal_mcp_route` spelled."""
+    if is_mcp(text):
+        return Route((MCP,), tuple(text.split("/")), ())
     method, path = text.split()
     target = parse_target(path)
     methods = {"*": METHODS, "GET": ("GET", "HEAD")}.get(method, (method,))

@@ -1,0 +1,1 @@
+"""Services of kind `mcp`: each JSON-RPC message is judged, in both directions."""

@@ -1,0 +1,148 @@
+"""What passes between a child and an MCP server, and what is taken out on the way. No I/O.
+
+A message is judged by its own shape and not by the request that it answers, since a resumed
+stream can bring any answer on any connection.
+"""
+
+from typing import Any
+
+from sandbox.gateway.mcp import messages
+from sandbox.gateway.mcp.messages import Message, member
+from sandbox.gateway.mcp.tools import Tools
+from sandbox.gateway.problems import Problem
+from sandbox.gateway.services.permits import Permits
+from sandbox.grant.service_routes import MCP, Target, mcp_target
+
+# These reach nothing, so any run that holds a part of the service has them.
+FREE_FOR_CHILD = frozenset(
+    [
+        "initialize",
+        "server/discover",
+        "ping",
+        "tools/list",
+        "logging/setLevel",
+        "subscriptions/listen",
+        "notifications/initialized",
+        "notifications/cancelled",
+        "notifications/progress",
+    ]
+)
+FREE_FOR_SERVER = frozenset(
+    [
+        "ping",
+        "notifications/cancelled",
+        "notifications/message",
+        "notifications/progress",
+        "notifications/tools/list_changed",
+        "notifications/subscriptions/acknowledged",
+    ]
+)
+# A notification passes if the run holds the method that it is about.
+NOTIFICATIONS = {
+    "notifications/roots/list_changed": "roots/list",
+    "notifications/prompts/list_changed": "prompts/list",
+    "notifications/resources/list_changed": "resources/list",
+    "notifications/resources/updated": "resources/subscribe",
+    "notifications/elicitation/complete": "elicitation/create",
+    "notifications/tasks/status": "tasks/get",
+}
+# Neither side hears of a capability unless the run holds one of its methods.
+CLIENT_CAPABILITIES = {
+    "roots": ["roots/list"],
+    "sampling": ["sampling/createMessage"],
+    "elicitation": ["elicitation/create"],
+    "tasks": ["tasks/get"],
+}
+SERVER_CAPABILITIES = {
+    "resources": ["resources/list", "resources/read", "resources/templates/list"],
+    "prompts": ["prompts/list", "prompts/get"],
+    "completions": ["completion/complete"],
+    "tasks": ["tasks/get"],
+}
+_SUBSCRIPTIONS = {
+    "promptsListChanged": "prompts/list",
+    "resourcesListChanged": "resources/list",
+    "resourceSubscriptions": "resources/subscribe",
+}
+_INPUTS = ("elicitation/create", "sampling/createMessage", "roots/list")
+_URL_ELICITATION_REQUIRED = -32042
+
+
+class Screen:
+    def __init__(self, permits: Permits, tools: Tools) -> None:
+        self._permits, self._tools = permits, tools
+
+    def outward(self, message: Message) -> Target | None:
+        """Edits it, and returns the route that it calls, if it is a call. Raises Problem."""
+        method, params = message.get("method"), member(message, "params")
+        self._cut_capabilities(member(params, "_meta", messages.CAPABILITIES))
+        if method == "initialize":
+            self._cut_capabilities(member(params, "capabilities"))
+        elif method == "subscriptions/listen":
+            for key, needed in _SUBSCRIPTIONS.items():
+                if not self._holds(needed):
+                    member(params, "notifications").pop(key, None)
+        if params.get("task") is not None:
+            self._require("tasks/get")
+        if params.get("inputResponses") and not any(map(self._holds, _INPUTS)):
+            self._require(_INPUTS[0])
+        if method == "tools/call":
+            return mcp_target(params["name"], is_tool=True)
+        if method is None or method in FREE_FOR_CHILD or method in NOTIFICATIONS:
+            return None
+        return _method(method)
+
+    def is_unheard(self, message: Message) -> bool:
+        """Whether it is a notification about something that the other side was never offered."""
+        about = NOTIFICATIONS.get(message.get("method", ""))
+        return about is not None and not self._holds(about)
+
+    def inward(self, message: Message) -> Message | None:
+        """What the child gets of it. Raises Problem for a request that must be refused."""
+        if "method" in message:
+            return self._asked_by_server(message)
+        result = member(message, "result")
+        try:
+            for asked in member(result, "inputRequests").values():
+                self._require(str(member(asked).get("method")))
+            if member(message, "error").get("code") == _URL_ELICITATION_REQUIRED:
+                self._require("elicitation/create")
+        except Problem as denial:
+            return messages.error(message.get("id"), messages.METHOD_NOT_FOUND, str(denial))
+        for name, methods in SERVER_CAPABILITIES.items() if "capabilities" in result else ():
+            if not any(map(self._holds, methods)):
+                member(result, "capabilities").pop(name, None)
+        if isinstance(result.get("tools"), list):
+            result["tools"] = [tool for tool in result["tools"] if self._tools.shows(tool)]
+        if "cacheScope" in result:
+            # What is left depends on the run.
+            result["cacheScope"] = "private"
+        return message
+
+    def _asked_by_server(self, message: Message) -> Message | None:
+        method = str(message["method"])[: messages.MAX_NAME]
+        if method not in FREE_FOR_SERVER:
+            if "id" in message:
+                self._require(method)
+            elif not self._holds(NOTIFICATIONS.get(method, method)):
+                return None
+        return {
+            key: message[key] for key in ("jsonrpc", "id", "method", "params") if key in message
+        }
+
+    def _cut_capabilities(self, declared: dict[str, Any]) -> None:
+        for name in list(declared):
+            if not any(map(self._holds, CLIENT_CAPABILITIES.get(name, ()))):
+                del declared[name]
+
+    def _holds(self, method: str) -> bool:
+        return self._permits.holds(_method(method))
+
+    def _require(self, method: str) -> None:
+        if not self._holds(method):
+            raise self._permits.lack(MCP, _method(method))
+
+
+def _method(name: str) -> Target:
+    """A method's route has a slash, so `*` permits every tool and nothing else."""
+    return mcp_target(name if "/" in name else f"method/{name}", is_tool=False)

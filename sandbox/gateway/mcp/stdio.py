@@ -1,0 +1,279 @@
+"""`sandbox mcp NAME`: a granted MCP service on stdin and stdout, by way of its listener.
+
+It runs inside a run, so nothing rests on it. A run that may start no others gets this file as
+its `sandbox`, which is why it imports only the standard library.
+"""
+
+import hashlib
+import json
+import os
+import re
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from http.client import HTTPConnection, HTTPException, HTTPResponse
+from typing import Any
+from urllib.parse import urlsplit
+
+Message = dict[str, Any]
+
+# In the run's assets. MCP clients start their servers with almost no variables.
+URLS = "mcp-services.json"
+_VERSION = "io.modelcontextprotocol/protocolVersion"
+_HANDSHAKE_VERSION = "2025-11-25"
+_MAX_RESUMPTIONS = 20
+_USAGE = "usage: sandbox mcp SERVICE [--pins]"
+
+
+class Failed(Exception):
+    pass
+
+
+def digest_of(tool: Message) -> str:
+    """`execution` is left out, since only some revisions of the protocol have it."""
+    kept = {key: value for key, value in tool.items() if key != "execution"}
+    text = json.dumps(kept, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def url_of(name: str) -> str:
+    urls: dict[str, str] = {}
+    with suppress(OSError), open(f"{os.path.dirname(sys.argv[0])}/../lib/{URLS}", "rb") as file:
+        urls = json.load(file)
+    variable = "SANDBOX_SERVICE_" + re.sub(r"[^A-Z0-9]", "_", name.strip().upper())
+    if url := urls.get(name.strip()) or (not urls and os.environ.get(variable)):
+        return url
+    if urls:
+        raise Failed(f"this run holds no MCP service {name!r}; it holds {', '.join(urls)}")
+    raise Failed(
+        f"no run that holds the MCP service {name!r} is around this command; start it as "
+        "`sandbox run --policy POLICY --packet PACKET -- sandbox mcp SERVICE`"
+    )
+
+
+class Bridge:
+    """Messages leave in the order in which they came. Each reply is read by a thread of its own."""
+
+    def __init__(self, url: str, deliver: Callable[[bytes], None]) -> None:
+        self._place, self._deliver = urlsplit(url), deliver
+        self._headers = {"Content-Type": "application/json"}
+        self._idle: list[HTTPConnection] = []
+        self._waiting: dict[threading.Thread, tuple[Message, HTTPConnection]] = {}
+        self._is_closed = False
+
+    def send(self, line: bytes, *, wait: bool = False) -> None:
+        message = _parsed(line)
+        method = message.get("method")
+        if method == "notifications/cancelled" and self._hang_up_on(message):
+            return
+        if method == "initialize":
+            self._headers = {"Content-Type": "application/json"}
+        link = self._request("POST", line)
+        if wait or method in (None, "initialize") or "id" not in message:
+            self._relay(message, link)
+        else:
+            thread = threading.Thread(target=self._relay, args=(message, link), daemon=True)
+            self._waiting[thread] = message, link
+            thread.start()
+        if method == "notifications/initialized":
+            threading.Thread(target=self._listen, daemon=True).start()
+
+    def close(self) -> None:
+        """Waits for the answers that are still due, and ends the session."""
+        for thread, (message, _) in list(self._waiting.items()):
+            if message["method"] != "subscriptions/listen":
+                thread.join()
+        self._is_closed = True
+        with suppress(OSError, HTTPException):
+            if "Mcp-Session-Id" in self._headers:
+                self._request("DELETE").getresponse()
+
+    def _request(self, method: str, body: bytes | None = None, last: str = "") -> HTTPConnection:
+        link = self._connection()
+        # The reply says why, if the gateway refused it early.
+        with suppress(OSError):
+            headers = self._headers | ({"Last-Event-ID": last} if last else {})
+            link.request(method, self._place.path or "/", body, headers)
+        return link
+
+    def _connection(self) -> HTTPConnection:
+        with suppress(IndexError):
+            while (link := self._idle.pop()).sock:
+                try:
+                    link.sock.recv(1, socket.MSG_DONTWAIT)
+                except BlockingIOError:
+                    return link
+                except OSError:
+                    pass
+                link.close()
+        return HTTPConnection(self._place.netloc)
+
+    def _relay(self, message: Message, link: HTTPConnection) -> None:
+        stream, is_answered, why = _Stream(), False, "the stream ended without an answer"
+        try:
+            for _ in range(_MAX_RESUMPTIONS):
+                reply = link.getresponse()
+                if session := reply.getheader("Mcp-Session-Id"):
+                    self._headers = self._headers | {"Mcp-Session-Id": session}
+                for data in stream.messages(reply):
+                    is_answered |= self._pass(message, data, reply.status)
+                self._idle.append(link)
+                if is_answered or not stream.last or reply.status != 200:
+                    break
+                time.sleep(stream.pause)
+                link = self._request("GET", last=stream.last)
+        except (OSError, HTTPException) as error:
+            why = f"the gateway closed the connection ({error}); the run's record says why"
+        was_cancelled = message.get("cancelled")
+        if not (is_answered or was_cancelled) and "id" in message and "method" in message:
+            failure = {"code": -32603, "message": f"sandbox: {why}"}
+            self._deliver(
+                json.dumps({"jsonrpc": "2.0", "id": message["id"], "error": failure}).encode()
+            )
+        self._waiting.pop(threading.current_thread(), None)
+
+    def _pass(self, request: Message, data: bytes, status: int) -> bool:
+        """Whether it is the answer."""
+        answer = _parsed(data)
+        if "method" in answer:
+            self._deliver(data)
+            return False
+        if "method" in request and "id" not in request:
+            print(answer.get("error", {}).get("message", status), file=sys.stderr)
+            return True
+        if answer.get("id") is None and "method" in request:
+            data = json.dumps(answer | {"id": request["id"]}).encode()
+        if request.get("method") == "initialize" and "result" in answer:
+            version = str(answer["result"].get("protocolVersion"))
+            self._headers = self._headers | {"MCP-Protocol-Version": version}
+        self._deliver(data)
+        return True
+
+    def _listen(self) -> None:
+        """For what the server says unasked."""
+        stream, session = _Stream(), self._headers.get("Mcp-Session-Id")
+        with suppress(OSError, HTTPException):
+            while not self._is_closed and session == self._headers.get("Mcp-Session-Id"):
+                reply = self._request("GET", last=stream.last).getresponse()
+                if reply.status != 200:
+                    return
+                for data in stream.messages(reply):
+                    self._deliver(data)
+                time.sleep(stream.pause)
+
+    def _hang_up_on(self, notice: Message) -> bool:
+        """Whether that is all there is to do: without a handshake, it is how one cancels."""
+        wanted = (notice.get("params") or {}).get("requestId")
+        for message, link in list(self._waiting.values()):
+            if message["id"] == wanted:
+                message["cancelled"] = True
+                if _VERSION in ((message.get("params") or {}).get("_meta") or {}):
+                    with suppress(OSError, AttributeError):
+                        link.sock.shutdown(socket.SHUT_RDWR)
+        return "MCP-Protocol-Version" not in self._headers
+
+
+class _Stream:
+    """The gateway writes each message on one line."""
+
+    def __init__(self) -> None:
+        self.last, self.pause = "", 1.0
+
+    def messages(self, reply: HTTPResponse) -> Iterator[bytes]:
+        if reply.getheader("Content-Type") != "text/event-stream":
+            yield from filter(None, [reply.read()])
+            return
+        for line in reply:
+            name, _, value = line.strip().partition(b":")
+            if name == b"data" and value:
+                yield value.lstrip()
+            elif name == b"id":
+                self.last = value.lstrip().decode("latin-1")
+            elif name == b"retry" and value.strip().isdigit():
+                self.pause = int(value) / 1000
+
+
+def _parsed(line: bytes) -> Message:
+    """The gateway words what is wrong with one."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(message := json.loads(line), dict):
+            return message
+    return {}
+
+
+def serve(url: str) -> None:
+    lock = threading.Lock()
+
+    def deliver(data: bytes) -> None:
+        with lock, suppress(BrokenPipeError):
+            left = memoryview(data + b"\n")
+            while left:
+                left = left[os.write(1, left) :]
+
+    bridge = Bridge(url, deliver)
+    for line in filter(bytes.strip, sys.stdin.buffer):
+        bridge.send(line)
+    bridge.close()
+
+
+def pins(url: str) -> dict[str, str]:
+    """The digest of each tool that the run is shown."""
+    heard: list[Message] = []
+    found: dict[str, str] = {}
+    bridge = Bridge(url, lambda data: heard.append(_parsed(data)))
+
+    def ask(method: str, params: Message) -> Message:
+        request = {"jsonrpc": "2.0", "id": method, "method": method, "params": params}
+        bridge.send(json.dumps(request).encode(), wait=True)
+        return next(one for one in reversed(heard) if one.get("id") == method)
+
+    params: Message = {
+        "_meta": {_VERSION: "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {}}
+    }
+    if "2026-07-28" not in ask("server/discover", params).get("result", {}).get(
+        "supportedVersions", ()
+    ):
+        client, params = {"name": "sandbox", "version": "1"}, {}
+        ask(
+            "initialize",
+            {"protocolVersion": _HANDSHAKE_VERSION, "capabilities": {}, "clientInfo": client},
+        )
+        bridge.send(b'{"jsonrpc": "2.0", "method": "notifications/initialized"}')
+    while params.get("cursor", True):
+        if "result" not in (answer := ask("tools/list", params)):
+            raise Failed(str(answer["error"].get("message")).removeprefix("sandbox: "))
+        found |= {tool["name"]: digest_of(tool) for tool in answer["result"].get("tools", ())}
+        params = params | {"cursor": answer["result"].get("nextCursor")}
+    bridge.close()
+    return found
+
+
+def run(name: str, *, wants_pins: bool) -> int:
+    try:
+        if wants_pins:
+            print(json.dumps({"pins": pins(url_of(name))}, indent=2))
+        else:
+            serve(url_of(name))
+    except Failed as failure:
+        print(f"sandbox: {ascii(str(failure))[1:-1]}".replace("\\'", "'"), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    names = [word for word in sys.argv[2:] if word not in ("--pins", "--json")]
+    if sys.argv[1:2] != ["mcp"]:
+        print(
+            'sandbox: only `sandbox mcp` is here; for more, the packet needs "spawn": true',
+            file=sys.stderr,
+        )
+        sys.exit(125)
+    if len(names) != 1 or names[0].startswith("-"):
+        print(_USAGE, file=sys.stderr)
+        sys.exit(0 if names in (["-h"], ["--help"]) else 2)
+    sys.exit(run(names[0], wants_pins="--pins" in sys.argv))

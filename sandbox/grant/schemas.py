@@ -1,0 +1,141 @@
+"""The JSON Schemas of `where`, which a nested run may write and the launcher has to evaluate.
+
+So nothing is fetched, patterns match in linear time, and no schema can unfold without bound. A
+keyword that JSON Schema would ignore is refused, since it would allow everything.
+"""
+
+import json
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import jsonschema_rs
+
+from sandbox.base.documents import suggestion
+
+MAX_BYTES = 64 * 1024
+# With each `$ref` counted as what it stands for.
+MAX_SUBSCHEMAS = 500
+_PATTERNS = jsonschema_rs.RegexOptions(size_limit=2**18)
+_HOLD_ONE = [
+    "additionalProperties",
+    "propertyNames",
+    "items",
+    "contains",
+    "not",
+    "if",
+    "then",
+    "else",
+]
+_HOLD_LIST = ["allOf", "anyOf", "oneOf", "prefixItems"]
+_HOLD_TABLE = ["properties", "patternProperties", "dependentSchemas", "$defs", "definitions"]
+_PLAIN = [
+    "type",
+    "enum",
+    "const",
+    "required",
+    "dependentRequired",
+    "pattern",
+    "format",
+    "minLength",
+    "maxLength",
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+    "minItems",
+    "maxItems",
+    "uniqueItems",
+    "minContains",
+    "maxContains",
+    "minProperties",
+    "maxProperties",
+    "$ref",
+    "$comment",
+    "title",
+    "description",
+    "default",
+    "examples",
+]
+_KEYWORDS = (*_HOLD_TABLE, *_HOLD_ONE, *_HOLD_LIST, *_PLAIN)
+
+
+def normal_schemas(given: list[Any]) -> frozenset[str]:
+    """The one spelling of each. Raises ValueError, with the fix."""
+    if not all(isinstance(schema, dict) for schema in given):
+        raise ValueError('write a JSON Schema, such as {"properties": {"to": {"enum": ["ana"]}}}')
+    # All are read as draft 2020-12. An older draft would ignore some of their keywords.
+    schemas = [{key: one[key] for key in one if key != "$schema"} for one in given]
+    texts = frozenset(json.dumps(one, sort_keys=True, allow_nan=False) for one in schemas)
+    if sum(map(len, texts)) > MAX_BYTES:
+        raise ValueError(f"larger than the limit of {MAX_BYTES // 1024} KiB")
+    waiting = [(schema, schema) for schema in schemas]
+    for root, schema in waiting:
+        waiting += [(root, one) for one in _below(schema, root)]
+        if len(waiting) > MAX_SUBSCHEMAS:
+            raise ValueError(f"it refers to itself, or has more than {MAX_SUBSCHEMAS} subschemas")
+    for text in texts:
+        try:
+            _validator(text)
+        except jsonschema_rs.ValidationError as error:
+            place = "".join(f"{step}: " for step in error.instance_path[-1:])
+            raise ValueError(f"not a valid schema: {place}{error.message[:200]}") from None
+    return texts
+
+
+def unmet(schemas: frozenset[str], arguments: Any) -> str | None:
+    """What `arguments` fail, in words that hold nothing of theirs."""
+    if schemas and has_twin_keys(arguments):
+        return "two keys differ only in case, and a server could take either"
+    for text in sorted(schemas):
+        try:
+            if not _validator(text).is_valid(arguments):
+                return f"they must meet the schema {text[:1000]}"
+        except ValueError:
+            return "they hold text that is not Unicode"
+    return None
+
+
+def has_twin_keys(value: Any) -> bool:
+    """Go's JSON reader, for one, matches keys in any case."""
+    if isinstance(value, dict):
+        is_twin = len({key.casefold() for key in value}) < len(value)
+        return is_twin or any(map(has_twin_keys, value.values()))
+    return isinstance(value, list) and any(map(has_twin_keys, value))
+
+
+def _below(schema: Any, root: dict[str, Any]) -> Iterator[Any]:
+    for key, value in schema.items() if isinstance(schema, dict) else ():
+        if key not in _KEYWORDS:
+            fix = suggestion(key, _KEYWORDS)
+            if not fix.startswith("did"):
+                fix = 'the name of an argument goes under "properties"'
+            raise ValueError(f"{key!r} is not a keyword that is checked; {fix}")
+        if key == "$ref":
+            yield _referred(value, root)
+        elif key in _HOLD_ONE:
+            yield value
+        elif key in _HOLD_LIST and isinstance(value, list):
+            yield from value
+        elif key in _HOLD_TABLE and isinstance(value, dict):
+            yield from value.values()
+
+
+def _referred(reference: Any, root: dict[str, Any]) -> Any:
+    match str(reference).split("/"):
+        case ["#", "$defs" | "definitions" as table, name] if not {*"~%"} & {*name}:
+            if isinstance(root.get(table), dict) and name in root[table]:
+                return root[table][name]
+    raise ValueError('$ref: write "#/$defs/NAME", and define NAME under "$defs"')
+
+
+@lru_cache(maxsize=1024)
+def _validator(text: str) -> jsonschema_rs.Draft202012Validator:
+    return jsonschema_rs.Draft202012Validator(
+        json.loads(text),
+        validate_formats=True,
+        ignore_unknown_formats=False,
+        pattern_options=_PATTERNS,
+        offline=True,
+    )

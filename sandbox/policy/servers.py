@@ -1,0 +1,43 @@
+"""Local MCP servers: where they run, and their code, which no run may change."""
+
+import os
+from collections.abc import Iterator, Mapping
+
+from sandbox.base import paths
+from sandbox.gateway.services.model import Service
+from sandbox.grant.model import Grant
+from sandbox.plan import disk, programs
+
+
+def project_of(role: Grant | None, project: str) -> str:
+    """Where servers run. Under a role that is its root, whichever folder the caller chose."""
+    return (role.site.project if role and role.site else None) or project
+
+
+def program_of(service: Service, project: str) -> str | None:
+    name = os.path.expanduser((service.command or [""])[0])
+    if "/" in name:
+        return (
+            path if disk.is_program(path := os.path.normpath(os.path.join(project, name))) else None
+        )
+    return programs.which(name, programs.search_path(os.environ, project, disk.sees_all))
+
+
+def code_of(services: Mapping[str, Service], project: str) -> Iterator[str]:
+    """Each server's program and script, or the `node_modules` or environment that it is in."""
+    for service in (one for one in services.values() if one.command):
+        script = programs.entry_script((service.command or [])[1:], {})
+        found = (
+            program_of(service, project),
+            script and os.path.normpath(os.path.join(project, script)),
+        )
+        for path in (one for one in found if one and os.path.isfile(one)):
+            yield from dict.fromkeys(map(_installation, (path, os.path.realpath(path))))
+
+
+def _installation(path: str) -> str:
+    before, folder, _ = path.partition("/node_modules/")
+    environment = paths.parent(paths.parent(path))
+    if folder:
+        return before + folder.rstrip("/")
+    return environment if os.path.isfile(f"{environment}/pyvenv.cfg") else path
