@@ -43,6 +43,7 @@ class Options(TypedDict, total=False):
     stdin: Stream
     stdout: Stream
     stderr: Stream
+    pass_fds: Sequence[int]
 
 
 class StreamOptions(Options, total=False):
@@ -84,12 +85,17 @@ def request(command: Command, options: StreamOptions) -> "client.FieldList":
     }
     fields += [(name, "") for name, is_on in switches.items() if is_on]
     fields += [("ignored", str(int(number))) for number in terminal.ignored_signals()]
+    fields += [("stream", str(number)) for number in passed_descriptors(options)]
     cwd, environ = os.path.abspath(options.get("cwd") or "."), options.get("env")
     if not os.path.isdir(cwd):
         raise Refused(f"cwd: {cwd} is not a folder")
     if flags:
         fields += granting.fields(flags, cwd, os.fspath(options.get("project") or ""))
     return client.request(argv, cwd, os.environ if environ is None else environ, fields)
+
+
+def passed_descriptors(options: Options) -> list[int]:
+    return sorted({*options.get("pass_fds", ())} - {0, 1, 2})
 
 
 def _granting_flags(options: Mapping[str, Any]) -> dict[str, list[str]]:

@@ -196,7 +196,7 @@ class Popen(Signed):
                 )
             far_ends.callback(os.close, far)
             stdio.append(far)
-        return stdio
+        return stdio + arguments.passed_descriptors(options)
 
     def _say(self, fields: "client.FieldList") -> None:
         with self._sending, suppress(OSError):

@@ -59,6 +59,17 @@ static char **list_of(const char *kind) {
     return list;
 }
 
+/* Moves the streams past the third, and `init`, above every number that they are to have. */
+static int clear_the_way(int init) {
+    int above = 0;
+    EACH_RECORD (one, &plan.message, "stream")
+        above = one->number < above ? above : (int)one->number + 1;
+    int *streams = plan.message.descriptors;
+    for (size_t at = 3; at < plan.streams; at++)
+        streams[at] = must(fcntl(streams[at], F_DUPFD_CLOEXEC, above), NULL);
+    return above ? must(fcntl(init, F_DUPFD_CLOEXEC, above), NULL) : init;
+}
+
 void become_command(int init, int ruleset, bool own_group) {
     begin_step("signals");
     if (own_group)
@@ -75,6 +86,7 @@ void become_command(int init, int ruleset, bool own_group) {
     begin_step("descriptors");
     for (int number = 0; number < 3; number++)
         must(dup2(plan.message.descriptors[number], number), NULL);
+    init = clear_the_way(init);
     const int on_exec = 1 << 2;
     must(syscall(NR_CLOSE_RANGE, CONTROL, ~0U, on_exec), NULL);
     umask((mode_t)plan_number("umask"));
@@ -91,6 +103,9 @@ void become_command(int init, int ruleset, bool own_group) {
     if (!receive(CONTROL, &order) || !is_kind(order.records, "go"))
         _exit(125);
     begin_step("exec");
+    const int *stream = plan.message.descriptors + 3;
+    EACH_RECORD (one, &plan.message, "stream")
+        must(dup2(*stream++, (int)one->number), NULL);
     const uint64_t none = 0;
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &none, NULL, sizeof none);
     execve(plan_text("program"), arguments, variables);

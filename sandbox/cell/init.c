@@ -89,7 +89,7 @@ static void await_plan(void) {
     begin_step("plan");
     if (!load_plan())
         fail_because("the cell cannot read it; reinstall sandbox");
-    for (size_t at = 0; at < COUNT(plan.stdio); at++)
+    for (size_t at = 0; at < plan.streams; at++)
         must(fstat(plan.message.descriptors[at], &plan.stdio[at]), NULL);
 }
 
@@ -149,9 +149,9 @@ static pid_t start_command(bool own_session) {
     umask((mode_t)plan_number("umask"));
     close(ends[1]);
     close_kept(&rulesets.command);
-    for (size_t at = 0; at < COUNT(plan.stdio); at++)
+    for (size_t at = 0; at < plan.streams; at++)
         close(plan.message.descriptors[at]);
-    open_events(plan.message.descriptors[3]);
+    open_events(plan.message.descriptors[plan.streams]);
     EACH_RECORD (one, &plan.message, "broker filter")
         load_filter(one);
 

@@ -85,9 +85,11 @@ static void allow_path(const struct record *rule) {
 /* So that /dev/stdout and its like can be opened again, as they were opened. */
 static void allow_stdio(int descriptor, mode_t mode) {
     static const unsigned by_access[] = {READ, WRITE, READ | WRITE, 0};
-    if (!S_ISREG(mode) && !S_ISCHR(mode) && !S_ISFIFO(mode))
+    int flags = must(fcntl(descriptor, F_GETFL), NULL);
+    /* It takes no right to open a file with O_PATH, so that gives none. */
+    if (flags & O_PATH || (!S_ISREG(mode) && !S_ISCHR(mode) && !S_ISFIFO(mode)))
         return;
-    unsigned rights = by_access[must(fcntl(descriptor, F_GETFL), NULL) & 3] | DEVICE;
+    unsigned rights = by_access[flags & 3] | DEVICE;
     allow(made.command, descriptor, rights);
     allow(made.broker, descriptor, rights);
 }
@@ -106,7 +108,7 @@ struct rulesets make_rulesets(void) {
         made.broker = must(create(true), NULL);
     EACH_RECORD (one, &plan.message, "rule")
         allow_path(one);
-    for (size_t at = 0; at < COUNT(plan.stdio); at++)
+    for (size_t at = 0; at < plan.streams; at++)
         allow_stdio(plan.message.descriptors[at], plan.stdio[at].st_mode);
     EACH_RECORD (one, &plan.message, "blanks")
         make_blanks(one->text, made.command);

@@ -104,10 +104,23 @@ static bool is_the_childs(const struct call *call, const struct place *place, un
 }
 
 static bool is_stdio(const struct place *place) {
-    for (size_t at = 0; at < COUNT(plan.stdio); at++)
+    for (size_t at = 0; at < plan.streams; at++)
         if (place->is_reopened && is_same_file(&place->status, &plan.stdio[at]))
             return true;
     return false;
+}
+
+/* Some programs open each folder above their own, and stop if they cannot. They get a folder that
+ * is gone. `opendir`, which is known by its O_NONBLOCK, would take that for an empty one. */
+static long stand_in(const struct call *call, int flags) {
+    static int gone = -1;
+    const char *scratch = plan_text("stand-in");
+    CLOSED int folder = gone < 0 && scratch ? open_exact(AT_FDCWD, scratch, O_PATH, 0) : -1;
+    if (folder >= 0 && mkdirat(folder, ".above", 0500) == 0) {
+        gone = open_exact(folder, ".above", O_RDONLY | O_DIRECTORY, 0);
+        unlinkat(folder, ".above", AT_REMOVEDIR);
+    }
+    return gone < 0 || flags & O_NONBLOCK ? -EACCES : hand_over(call->id, gone, flags);
 }
 
 static long refuse(const struct place *place, const struct verdict *verdict, unsigned needs) {
@@ -187,6 +200,8 @@ static long open_once(const struct call *call, int flags) {
     if (place.is_reopened && strcmp(place.path, "/proc") == 0)
         return CONTINUE;
     note_open(call, flags, needs, &place, &verdict);
+    if (needs == READ && !may(&verdict, READ) && verdict.region.marks & ABOVE)
+        return stand_in(call, flags);
     if (!may(&verdict, needs) || (!found && !may_enter(&verdict, WRITE)))
         return is_stdio(&place) ? CONTINUE : refuse(&place, &verdict, needs);
     if (place.error)

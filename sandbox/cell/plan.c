@@ -24,6 +24,10 @@ bool load_plan(void) {
     plan.file_size = plan_number("file size");
     plan.began_at = plan_number("began at");
     plan.has_broker = plan_text("call") != NULL;
+    plan.streams = 3;
+    EACH_RECORD (one, message, "stream")
+        if (++plan.streams > MAX_STREAMS)
+            return false;
     return is_kind(message->records, "plan") && plan_text("program") && plan_text("cwd") &&
            load_regions(message) && load_names(message) && load_calls(message) &&
            load_redirects(message);

@@ -21,7 +21,8 @@ struct plan {
     bool traces, learns, counts_execs, makes_sockets, has_broker, helps_root;
     /* A limit in bytes, and the time in microseconds since 1970. */
     int64_t file_size, began_at;
-    struct stat stdio[3];
+    struct stat stdio[MAX_STREAMS];
+    size_t streams;
 };
 extern struct plan plan;
 
@@ -40,6 +41,8 @@ enum {
     PREMADE = 16,
     PASSED = 32,
     ANCHOR = 64,
+    /* It lies above the working directory. */
+    ABOVE = 128,
 };
 
 struct node {

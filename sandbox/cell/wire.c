@@ -111,7 +111,8 @@ void tell(struct record record, const int *descriptors, size_t count) {
 
 /* False if the other end is gone, or sent no whole frame. */
 bool receive(int channel, struct message *message) {
-    *message = (struct message){.descriptors = {-1, -1, -1, -1}};
+    *message = (struct message){0};
+    memset(message->descriptors, -1, sizeof message->descriptors);
     uint32_t length = 0;
     union rights rights = {0};
     struct iovec part = {&length, sizeof length};

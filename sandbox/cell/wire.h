@@ -3,7 +3,8 @@
 
 #include "base.h"
 
-enum { MAX_DESCRIPTORS = 250 };
+/* A command's streams are the standard three, and those that its arguments name. */
+enum { MAX_DESCRIPTORS = 250, MAX_STREAMS = 35 };
 
 /* Both strings end in a NUL, and may hold others. To `pack`, a size of 0 means up to the first. */
 struct record {
@@ -18,7 +19,7 @@ struct message {
     char *bytes;
     struct record *records;
     size_t count;
-    int descriptors[4];
+    int descriptors[MAX_STREAMS + 1];
 };
 
 #define EACH_RECORD(one, message, name)                                                            \

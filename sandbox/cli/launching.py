@@ -46,6 +46,7 @@ def request_fields(options: Options, command: Sequence[str]) -> FieldList:
     fields += [(name, options[name][-1]) for name in ("as", "isolation") if name in options]
     fields += [(n, os.path.abspath(options[n][-1])) for n in ("project", "policy") if n in options]
     fields += [("ignored", str(number)) for number in terminal.ignored_signals()]
+    fields += [("stream", str(number)) for number in client.named_streams(command)]
     if len(options.get("packet", ())) > 1:
         raise Refused("--packet: give one packet; --preset and the granting flags add to it")
     if "packet" in options:
@@ -118,7 +119,8 @@ def _launch(fields: FieldList) -> protocol.Message:
 def _ask(path: str, fields: FieldList) -> protocol.Message:
     link = client.connect(path)
     caught = terminal.Caught(*terminal.PASSED_ON, _signal.SIGTSTP, _signal.SIGCONT)
-    client.submit(link, fields, (0, 1, 2))
+    streams = [int(value) for name, value in fields if name == "stream"]
+    client.submit(link, fields, (0, 1, 2, *streams))
 
     def pass_on(number: int) -> None:
         to_job = number in terminal.FROM_TERMINAL or number in (_signal.SIGTSTP, _signal.SIGCONT)

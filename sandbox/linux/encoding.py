@@ -50,6 +50,7 @@ def _command(setup: Setup, open_files: int) -> Iterator[bytes]:
     yield _usual("umask", b"", setup.umask)
     yield from (record("argument", word) for word in setup.argv)
     yield from (record("variable", word) for word in variables)
+    yield from (record("stream", b"", number) for number in setup.streams)
     yield from (_usual("ignored", b"", number) for number in setup.ignored_signals)
     yield _usual("limit", str(resource.RLIMIT_NOFILE), open_files, -1)
     for name, value in setup.rlimits:
@@ -68,6 +69,7 @@ def _broker(broker: Broker) -> Iterator[bytes]:
     yield from (_usual(name, b"", value) for name, value in broker.settings.items() if value)
     for path, real in broker.redirects.items():
         yield record("redirect", path.rstrip("/"), path.endswith("/"), detail=real)
+    yield record("stand-in", broker.stand_in)
     yield record("began at", b"", time.time_ns() // 1000 - _TICK_MICROSECONDS)
 
 

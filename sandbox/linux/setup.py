@@ -14,7 +14,7 @@ StepKind = Literal[
 Step = tuple[StepKind, str, str | bytes, int]
 
 # As in `cell/plan.h`. The first three hold for a whole region, and the others for one path.
-OWN_PLACE, FOREIGN, SHOWN, PINNED, PREMADE, PASSED, ANCHOR = (1 << bit for bit in range(7))
+OWN_PLACE, FOREIGN, SHOWN, PINNED, PREMADE, PASSED, ANCHOR, ABOVE = (1 << bit for bit in range(8))
 
 
 class Broker(NamedTuple):
@@ -32,6 +32,8 @@ class Broker(NamedTuple):
     blanks: tuple[str, ...]
     # As `plan/redirects.py` gives them.
     redirects: Mapping[str, str]
+    # Where it may make a folder for a moment.
+    stand_in: str
     settings: Mapping[str, int]
 
 
@@ -44,6 +46,8 @@ class Setup(NamedTuple):
     cwd: str
     umask: int
     ignored_signals: tuple[int, ...]
+    # The numbers of its descriptors besides 0, 1 and 2.
+    streams: tuple[int, ...]
     steps: tuple[Step, ...]
     landlock_abi: int
     rules: tuple[tuple[str, int], ...]

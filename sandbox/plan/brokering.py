@@ -35,6 +35,7 @@ def tables(
         setup.PINNED: layout.pinned,
         setup.PREMADE: [path for path, is_file in files.creates.items() if not is_file],
         setup.PASSED: on_the_way(files, resolver, *reached) if shares_host else (),
+        setup.ABOVE: paths.ancestors(cwd),
         setup.ANCHOR: [zone] if zone and (shares_host or layout.rights(paths.parent(zone))) else (),
     }
     marks: dict[str, int] = {}
@@ -52,6 +53,7 @@ def tables(
         redacted=files.redacted if shares_host else {},
         blanks=layout.blank_programs,
         redirects=redirects(files.view, own, resolver.project, cwd) if shares_host else {},
+        stand_in=own.tmp,
         settings={
             "traces": traces,
             "learns": "status" in features,

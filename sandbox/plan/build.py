@@ -72,7 +72,7 @@ def build(
     passed = environment.passed(grant, call.environ, call.withheld)
     holds = held.held(grant, files, resolver, passed)
     settings = Settings(call, resolver, own, files, parent).carry(grant)
-    holds[p.SELF] |= settings.listed
+    holds[p.SELF] |= settings.listed | {f"fd:{number}" for number in call.streams}
     env = _variables(grant, call, host, own, files, routes, passed | settings.env)
     env["PWD"] = spellings.working_directory(call, resolver)
     spellings.keep_links(call, env, resolver, files.view)
@@ -91,7 +91,7 @@ def build(
 
     steps, own_regions, mounting = _places(grant, call, host, resolver, own, files, routes, assets)
     layout = lay_out(files, own_regions, mounting, host.landlock_abi)
-    features, broker = filtering.features(host, call, layout), None
+    features, broker = filtering.features(host, call, layout, files.runtime), None
     if features and seccomp.notifies(features):
         broker = brokering.tables(
             files,
@@ -118,6 +118,7 @@ def build(
         cwd=call.cwd,
         umask=call.umask,
         ignored_signals=call.ignored_signals,
+        streams=call.streams,
         steps=tuple(steps),
         landlock_abi=host.landlock_abi,
         rules=(

@@ -8,12 +8,17 @@ from sandbox.linux import landlock, seccomp, syscalls
 from sandbox.linux.rights import READ
 from sandbox.plan.layout import Layout
 from sandbox.plan.model import Host, Invocation
+from sandbox.plan.runtime import Runtime
 
 _borrowing_error = cache(syscalls.borrowing_error)
 
 
-def features(host: Host, call: Invocation, layout: Layout) -> tuple[str, ...] | None:
-    return None if host.tier == "node" else tuple(sorted({*_features(host, call, layout)}))
+def features(
+    host: Host, call: Invocation, layout: Layout, runtime: Runtime
+) -> tuple[str, ...] | None:
+    # Only the broker can open the folders above the working directory.
+    more = ["opens"] * any("{above}" in profile.routine for profile in runtime.profiles.values())
+    return None if host.tier == "node" else tuple(sorted({*_features(host, call, layout), *more}))
 
 
 def _features(host: Host, call: Invocation, layout: Layout) -> Iterator[str]:

@@ -45,6 +45,7 @@ class Invocation(NamedTuple):
     environ: Mapping[str, str]
     umask: int = 0o022
     ignored_signals: tuple[int, ...] = ()
+    streams: tuple[int, ...] = ()
     terminal: str | None = None
     trace: bool = True
     learning: bool = False

@@ -188,6 +188,7 @@ class Admission:
             environ=request.environ,
             umask=request.umask,
             ignored_signals=request.ignored_signals,
+            streams=request.streams,
             terminal=terminal,
             trace=self.traces,
             learning=request.learning

@@ -54,4 +54,4 @@ def _has_terminal() -> bool:
 def run_here(request: Request, early: Cell | None = None) -> Result:
     """Carries out one request with this process's own standard streams."""
     with Supervisor(early=early) as supervisor, Foreground() as caller:
-        return supervisor.launch(request, [0, 1, 2], caller)
+        return supervisor.launch(request, [0, 1, 2, *request.streams], caller)

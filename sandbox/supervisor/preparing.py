@@ -1,6 +1,7 @@
 """All that a launcher changes on the host for a run: missing write paths, a kept HOME."""
 
 import os
+import stat
 from contextlib import suppress
 
 from sandbox.base import paths
@@ -52,6 +53,16 @@ def _widened(descriptor: int, mode: int) -> int:
         with suppress(OSError):
             os.chmod(f"/proc/self/fd/{descriptor}", found & 0o7777 | mode)
     return descriptor
+
+
+def refuse_odd_streams(numbers: tuple[int, ...], descriptors: list[int]) -> None:
+    """A folder or a socket would reach further than the record could say."""
+    for number, descriptor in zip(numbers, descriptors, strict=True):
+        mode = os.fstat(descriptor).st_mode
+        if not (stat.S_ISFIFO(mode) or stat.S_ISREG(mode)):
+            raise Refused(
+                f"command: /dev/fd/{number} is no pipe and no file; name what it is in the grant"
+            )
 
 
 def terminal_of(stdio: list[int]) -> str | None:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from sandbox.plan.model import Plan
     from sandbox.trace.usage import Usage
 
+# With the standard three, as in `cell/wire.h`.
+MAX_STREAMS = 32
 TIERS = ("auto", "full", "landlock", "node")
 
 
@@ -29,6 +31,8 @@ class Request:
     environ: Mapping[str, str]
     umask: int = 0o022
     ignored_signals: tuple[int, ...] = ()
+    # The numbers that the descriptors after the standard three are to have.
+    streams: tuple[int, ...] = ()
     policy_file: str | None = None
     agent: str | None = None
     isolation: str = "auto"
@@ -65,6 +69,7 @@ def of_message(message: protocol.Message) -> Request:
             environ=dict(entry.partition("=")[::2] for entry in message.texts("variable")),
             umask=int(message.text("umask") or 0o022) & 0o777,
             ignored_signals=tuple(map(int, message.texts("ignored"))),
+            streams=tuple(map(int, message.texts("stream"))),
             policy_file=message.text("policy") or None,
             agent=message.text("as") or None,
             isolation=message.text("isolation").strip().lower() or "auto",
@@ -84,6 +89,10 @@ def of_message(message: protocol.Message) -> Request:
         19,
     }:
         raise Refused("request: it names a signal that cannot be ignored")
+    if len(request.streams) > MAX_STREAMS or not all(2 < one < 2**16 for one in request.streams):
+        raise Refused(
+            f"command: at most {MAX_STREAMS} descriptors can be passed, numbered from 3 to 65,535"
+        )
     if request.isolation not in TIERS:
         raise Refused(f"--isolation: {request.isolation!r} is not one of {', '.join(TIERS)}")
     return request

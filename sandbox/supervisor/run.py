@@ -135,6 +135,7 @@ class Run:
 
     def _start(self, stdio: list[int], cleanup: ExitStack, teardown: ExitStack) -> Record:
         supervisor, admission, pool = self.supervisor, self._admission, self.supervisor.pool
+        preparing.refuse_odd_streams(self._request.streams, stdio[3:])
         decision = admission.decide(supervisor.state, supervisor.store)
         if self.parent:
             cleanup.enter_context(self.parent.nested.holding(self.nested))

@@ -67,7 +67,7 @@ class Supervisor(Resources):
             request = requests.of_message(protocol.Message(payload))
             peer = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             request = replace(request, uid=struct.unpack("iII", peer)[1])
-            if len(stdio) != 3:
+            if len(stdio) != 3 + len(request.streams):
                 raise Refused("request: it must carry stdin, stdout and stderr")
             if parent:
                 self.pool.keep_spare()

@@ -43,6 +43,20 @@ def request(
     return fields + options
 
 
+def named_streams(command: Sequence[str]) -> list[int]:
+    """This process's inherited descriptors that the command names, as `<(...)` does."""
+    found = set()
+    for argument in command:
+        for rest in argument.replace("/proc/self/fd/", "/dev/fd/").split("/dev/fd/")[1:]:
+            digits = rest[: len(rest) - len(rest.lstrip("0123456789"))]
+            # The launcher's own are never inheritable.
+            if os.path.lexists(f"/proc/self/fd/{digits or '-'}") and os.get_inheritable(
+                int(digits)
+            ):
+                found.add(int(digits))
+    return sorted(found - {0, 1, 2})
+
+
 def connect(path: str) -> _socket.socket:
     link = _socket.socket(_socket.AF_UNIX)
     try:

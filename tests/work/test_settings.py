@@ -2,15 +2,16 @@
 
 import http.server
 import os
+import shlex
 import ssl
 import threading
 
 import pytest
 
-from tests.nested.parents import ask_each
+from tests.nested.parents import ask_each, inside
 from tests.nested.serving import serving, thin
 from tests.work.projects import WORK, use_node
-from tests.world import PYTHON
+from tests.world import PYTHON, SANDBOX
 
 NOTHING = {"grant": {}}
 
@@ -142,3 +143,59 @@ def test_a_runtime_reads_its_cgroups_limits_and_no_list_of_processes(either):
     lists = [f"{top}/cgroup.procs" for top in ("/sys/fs/cgroup", "/sys/fs/cgroup/memory")]
     ran = either.run(NOTHING, "cat", *filter(os.path.exists, lists))
     assert (ran.returncode, ran.stdout) == (1, "")
+
+
+def in_bash(world, line):
+    words = world.on_host(SANDBOX, "run", "--quiet", "--record", world.root / "record.json")
+    return world.plain("bash", "-c", line.replace("RUN", shlex.join(words)))
+
+
+def test_descriptors_that_the_command_names_are_passed(either):
+    notes = either.write(either.outside / "notes", "file\n")
+    line = f"RUN -- cat <(echo one) /dev/fd/3 /proc/self/fd/7 <(echo two) 3< {notes} 7<<< here"
+    assert in_bash(either, line).stdout == "one\nfile\nhere\ntwo\n"
+    assert "fd:3" in either.last_envelope()["body"]["instances"]["execute.process.self"]["held"]
+    with serving(either):
+        line = "RUN -- dd if=<(echo in) of=>(tr a-z A-Z) status=none; wait $!"
+        assert in_bash(either, line).stdout == "IN\n"
+
+
+def test_no_other_descriptor_is_passed_and_none_gives_more(either):
+    notes = either.write(either.outside / "notes", "file\n")
+    script = "echo more >> /dev/fd/4; read a <&5; echo $a; : /dev/fd/6"
+    done = in_bash(either, f"RUN -- sh -c '{script}' 4< {notes} 5< {notes}")
+    assert (done.stdout, notes.read_text()) == ("\n", "file\n")
+    done = in_bash(either, f"RUN -- cat /dev/fd/4/notes 4< {either.outside}")
+    assert done.returncode == 125 and "no pipe and no file" in done.stderr
+
+
+def test_a_child_gets_by_a_descriptor_only_what_its_parent_could_open(either):
+    notes = either.write(either.outside / "notes", "made-up")
+    packet = {"grant": {"write.file.host": [str(notes)], "execute.process.host": ["cat"]}}
+    source = """
+    near, far = os.pipe(); os.write(far, b"piped"); os.close(far)
+    handle = os.open(given, os.O_PATH)
+    say([ask({"grant": {}}, "cat", f"/dev/fd/{near}", "/dev/stdin", f"/dev/fd/{handle}", pass_fds=[near, handle], stdin=handle)])
+    """
+    [(code, output)], _ = inside(either, packet, source, notes)
+    assert code == 1 and output.startswith("piped") and "made-up" not in output
+
+
+ABOVE = """
+import os
+path = os.getcwd()
+while path != "/":
+    path = os.path.dirname(path)
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    assert "outside" not in os.listdir(folder)
+try:
+    os.listdir("..")
+except PermissionError:
+    print("opened, and not listed")
+"""
+
+
+def test_the_folders_above_can_be_opened_and_not_listed(either):
+    ran = either.run(WORK, PYTHON, "-c", ABOVE)
+    assert ran.stdout == "opened, and not listed\n", ran.stderr
+    assert ("read.file.host", str(either.root)) in ran.denials()
