@@ -37,6 +37,8 @@ class Options(TypedDict, total=False):
     isolation: Literal["auto", "full", "landlock", "node"]
     allow_weaker: bool
     observe: bool
+    ask: bool
+    ask_seconds: float | None
     trace: bool
     cwd: Path | None
     env: Mapping[str, str] | None
@@ -64,7 +66,7 @@ def request(command: Command, options: StreamOptions) -> "client.FieldList":
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     words = [command] if isinstance(command, str | bytes | os.PathLike) else command
     argv, flags = [os.fspath(word) for word in words], _granting_flags(options)
-    if "packet" not in options and not flags:
+    if "packet" not in options and not flags and not options.get("ask"):
         raise TypeError("missing keyword argument 'packet'; {\"grant\": {}} grants nothing")
     if "packet" not in options:
         fields: client.FieldList = [("packet", granting.empty_packet(argv))]
@@ -81,9 +83,12 @@ def request(command: Command, options: StreamOptions) -> "client.FieldList":
     switches = {
         "allow-weaker": options.get("allow_weaker"),
         "observe": options.get("observe"),
+        "ask": options.get("ask"),
         "no-trace": not options.get("trace", True),
     }
     fields += [(name, "") for name, is_on in switches.items() if is_on]
+    if (seconds := options.get("ask_seconds")) is not None:
+        fields.append(("ask-seconds", str(seconds)))
     fields += [("ignored", str(int(number))) for number in terminal.ignored_signals()]
     fields += [("stream", str(number)) for number in passed_descriptors(options)]
     cwd, environ = os.path.abspath(options.get("cwd") or "."), options.get("env")

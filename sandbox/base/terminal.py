@@ -69,6 +69,18 @@ def fill_closed_stdio() -> None:
     os.close(descriptor)
 
 
+def say_soon(words: bytes) -> None:
+    """Writes to stderr. A child may have filled that pipe, and must not hold up its launcher."""
+    import threading
+    from contextlib import suppress
+
+    def write() -> None:
+        with suppress(OSError):
+            os.write(2, words)
+
+    threading.Thread(target=write, daemon=True).start()
+
+
 def release_pipes() -> None:
     """Lets go of stdin and stdout, so that the other end sees when the command closes them."""
     nothing = os.open(os.devnull, os.O_RDWR)

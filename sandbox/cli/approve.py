@@ -7,7 +7,7 @@ import click
 
 from sandbox.governance import approvals, display
 from sandbox.governance.operator import operator_store
-from sandbox.policy.requests import APPROVED, REFUSED
+from sandbox.policy.requests import APPROVED, ONCE, REFUSED, WHOLE_RUN
 
 
 @click.command()
@@ -53,6 +53,6 @@ def command(
         if not yes:
             question = f"{'Refuse' if refuse else 'Approve'} this as {name}?"
             click.confirm(display.text([question]), abort=True, err=True)
-        scope = approvals.WHOLE_RUN if for_run else approvals.ONCE
+        scope = WHOLE_RUN if for_run else ONCE
         signed = approvals.give_answer(store, request, signer, answer, reason, scope)
     click.echo(json.dumps(signed) if as_json else display.answer(request, signed["body"]))

@@ -17,6 +17,8 @@ from sandbox.cli.run_options import PASS_THROUGH, collected, with_options
     "isolation",
     "allow-weaker",
     "observe",
+    "ask",
+    "ask-seconds",
     "no-trace",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every mount and rule.")

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     Options = dict[str, list[str]]
 
 REFUSED = 125
-SWITCHES = ("quiet", "no-trace", "observe", "allow-weaker")
+SWITCHES = ("quiet", "no-trace", "observe", "allow-weaker", "ask")
 GRANTING = ("read", "write", "exec", "net", "git", "env", "secret", "deny", "home", "preset")
-VALUED = ("packet", "project", "policy", "as", "record", "isolation", *GRANTING)
+VALUED = ("packet", "project", "policy", "as", "record", "isolation", "ask-seconds", *GRANTING)
 
 
 def plainly_parsed(arguments: list[str]) -> tuple[Options, list[str]] | None:
@@ -43,7 +43,7 @@ def plainly_parsed(arguments: list[str]) -> tuple[Options, list[str]] | None:
 
 def request_fields(options: Options, command: Sequence[str]) -> FieldList:
     fields: FieldList = [(name, "") for name in SWITCHES if name in options]
-    fields += [(name, options[name][-1]) for name in ("as", "isolation") if name in options]
+    fields += [(n, options[n][-1]) for n in ("as", "isolation", "ask-seconds") if n in options]
     fields += [(n, os.path.abspath(options[n][-1])) for n in ("project", "policy") if n in options]
     fields += [("ignored", str(number)) for number in terminal.ignored_signals()]
     fields += [("stream", str(number)) for number in client.named_streams(command)]
@@ -139,6 +139,8 @@ def _ask(path: str, fields: FieldList) -> protocol.Message:
         if message.kind == "started":
             started = True
             terminal.release_pipes()
+        elif message.kind == "notice":
+            terminal.say_soon(message.raw("notice"))
         elif is_a_job and int(message.raw("stopped")) in terminal.STOPS:
             # The command goes on only once the next Ctrl-Z would be passed on to it again.
             terminal.stop_until_continued(_signal.SIGTSTP)

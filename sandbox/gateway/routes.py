@@ -49,6 +49,8 @@ class Routes:
     grant: Grant | None = None
     observed: Grant | None = None
     services: "Mapping[str, Service]" = field(default_factory=dict)
+    # A person may allow more than `grant`, so whatever the child tries should reach the gateway.
+    asks: bool = False
 
     @property
     def has_mcp(self) -> bool:

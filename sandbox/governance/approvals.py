@@ -11,7 +11,15 @@ from sandbox.errors import Refused
 from sandbox.policy import signers, source
 from sandbox.policy.ask import Launch
 from sandbox.policy.model import Policy
-from sandbox.policy.requests import APPROVED, REFUSED, REQUEST, REQUESTED, append_step, exact_path
+from sandbox.policy.requests import (
+    APPROVED,
+    ONCE,
+    REFUSED,
+    REQUEST,
+    REQUESTED,
+    append_step,
+    exact_path,
+)
 from sandbox.policy.source import SHORT, from_store
 from sandbox.record.acts import user
 from sandbox.record.envelope import Envelope, Key, digest
@@ -19,7 +27,6 @@ from sandbox.record.keys import LAUNCHER
 from sandbox.record.store import START, Entry, Store
 
 APPROVAL_SCHEMA = "sandbox/approval/v1"
-ONCE, WHOLE_RUN = "once", "run"
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,15 @@ from sandbox.errors import Refused
 from sandbox.governance import approvals, display
 from sandbox.governance.log import Act
 from sandbox.governance.watching import Event, Watch
-from sandbox.policy.requests import APPROVED, REFUSED
+from sandbox.policy.requests import APPROVED, ONCE, REFUSED, WHOLE_RUN
 from sandbox.record.model import Denial, Outcome
 from sandbox.record.store import Store
 from sandbox.review.words import command_line, ending, remedy
 
 _ANSWERS = {
-    **dict.fromkeys(("y", "yes", "approve"), (APPROVED, approvals.ONCE)),
-    **dict.fromkeys(("a", "always"), (APPROVED, approvals.WHOLE_RUN)),
-    **dict.fromkeys(("n", "no", "refuse"), (REFUSED, approvals.ONCE)),
+    **dict.fromkeys(("y", "yes", "approve"), (APPROVED, ONCE)),
+    **dict.fromkeys(("a", "always"), (APPROVED, WHOLE_RUN)),
+    **dict.fromkeys(("n", "no", "refuse"), (REFUSED, ONCE)),
 }
 _SHORTEST_ID = 4
 # A bare `y` must not land on a request that appeared while it was being typed.

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sandbox.base.text import printable
-from sandbox.governance.approvals import ONCE, Request
+from sandbox.governance.approvals import Request
 from sandbox.governance.evaluation import Evaluation
 from sandbox.governance.log import Act
 from sandbox.grant.instances import ALL
 from sandbox.grant.primitives import PRIMITIVES
-from sandbox.policy.requests import APPROVED
+from sandbox.policy.requests import APPROVED, ONCE
 from sandbox.policy.source import SHORT
 from sandbox.policy.spending import Month
 from sandbox.review.changes import Change
@@ -54,6 +54,8 @@ def _of_live_run(asked: dict[str, Any]) -> Iterator[str]:
         if asked[label]:
             yield f"{label:<10} {asked[label]}"
     yield f"command    {shlex.join(asked['command'])}"
+    yield f"asks for   {asked['call']}"
+    yield from (f"because    {reason}" for reason in asked["reasons"])
 
 
 def _at_gate(asked: dict[str, Any]) -> Iterator[str]:

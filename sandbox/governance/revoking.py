@@ -34,8 +34,10 @@ def revoke(store: Store, run_id: str, name: str, reason: str) -> Revoked:
     entry = store.run(run_id)
     if not store.is_live(entry):
         raise Refused(f"run {entry.key} has ended already")
-    listed = entry.payload["body"]["instances"]
-    held = {primitive: tuple(one["held"]) for primitive, one in listed.items()}
+    body = entry.payload["body"]
+    held = {primitive: tuple(one["held"]) for primitive, one in body["instances"].items()}
+    for primitive, named in body["terms"].get("askable", {}).items():
+        held[primitive] = (*held.get(primitive, ()), *named)
     kind, name, closed = _meant(name.strip(), held)
     order = revocations.order(store.state, entry.key, closed, reason)
     record_act(store.state, "revoke", entry.key, reason, **{kind: name})

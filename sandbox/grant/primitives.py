@@ -16,6 +16,8 @@ class Primitive(NamedTuple):
     effect: str
     irreversible: bool = False
     reads_only: bool = False
+    private: bool = False
+    outward: bool = False
 
 
 PRIMITIVES = {name: Primitive(name, **row) for name, row in table("primitives").items()}
@@ -38,6 +40,8 @@ ENDPOINT = "send.endpoint.allowed"
 WORLD = "send.endpoint.world"
 SELF_GRANT = "grant.credential.self"
 BUDGET = "write.budget.tenant"
+# These are used through the gateway, which sees each use and can take it back.
+THROUGH_GATEWAY = (*SERVICE_PRIMITIVES, ENDPOINT, WORLD, SIGNING)
 # What does in the project what each of these does on the host.
 IN_PROJECT = {READ_HOST: READ_PROJECT, WRITE_HOST: WRITE_PROJECT, DELETE_HOST: WRITE_PROJECT}
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from sandbox.base import paths, shares
 from sandbox.errors import Refused
-from sandbox.gateway.routes import Routes, plan_routes
+from sandbox.gateway.routes import Routes
 from sandbox.grant import primitives as p
 from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant
@@ -27,6 +27,7 @@ from sandbox.plan import (
     sockets,
     spellings,
 )
+from sandbox.plan.asking import routes_for
 from sandbox.plan.command import Command
 from sandbox.plan.fences import Given
 from sandbox.plan.files import Files, assemble, holds_project, named_allowances
@@ -59,7 +60,7 @@ def build(
     grant = sockets.checked(grant, resolver, call.environ, agents)
     kept = private.kept_home(host.state, resolver.project, grant.home) if grant.home else None
     own = Private(folder or PRIVATE, kept)
-    routes = plan_routes(grant, services, assets=own.assets, observed=declared)
+    routes = routes_for(grant, call.askable, services, own.assets, declared)
     call = call._replace(has_mcp=routes.has_mcp)
     fences = [*call.fences, *_launcher_fences(host, routes)]
     started, files = _files(grant, call, host, resolver, own, fences, parent)

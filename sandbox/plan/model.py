@@ -54,6 +54,7 @@ class Invocation(NamedTuple):
     has_mcp: bool = False
     fences: tuple[Fence, ...] = ()
     withheld: frozenset[str] = frozenset()
+    askable: Mapping[str, tuple[str, ...]] = {}
     # The variables that may lead to files: under a ceiling the launcher's, and not its client's.
     vouched: Mapping[str, str] = {}
     packet: bytes = b"{}"

@@ -1,6 +1,6 @@
 """The answer to a request that may run, and what it binds the run to."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -34,6 +34,7 @@ class Decision:
     protected: tuple[str, ...] = ()
     hidden: tuple[str, ...] = ()
     oversight: "Oversight | None" = None
+    is_barred: Callable[[str, str], bool] | None = None
 
     @property
     def inherited(self) -> Inherited:

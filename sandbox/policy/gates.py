@@ -36,11 +36,11 @@ def touches(held: Primitives, gate: Primitives, project: str, root: str) -> list
     touched = []
     for anchor in anchoring.anchors(root, project):
         seen = anchoring.seen_from(anchor, Grant("", held), project).primitives
-        touched += overlap(_placed(seen, anchor, gate), _placed(gate, anchor, {}))
+        touched += overlap(placed(seen, anchor, gate), placed(gate, anchor, {}))
     return list(dict.fromkeys(touched))
 
 
-def _placed(primitives: Primitives, anchor: str, gate: Primitives) -> Primitives:
+def placed(primitives: Primitives, anchor: str, gate: Primitives) -> Primitives:
     """With each path as the real place that it means, so that no spelling passes a gate."""
     gated = [paths.name(program) for program in gate.get(EXECUTE, ())]
     return {

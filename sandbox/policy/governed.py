@@ -54,6 +54,7 @@ def decide_under_policy(ask: Ask, store: Store | None) -> Decision:
             active_policy=_active_instead(ask, chosen, store),
         ),
         role=ruling.role,
+        is_barred=ruling.is_barred,
         services=policy.services,
         policy_digest=chosen.digest,
         reasons=tuple(reasons),

@@ -20,7 +20,7 @@ from sandbox.grant.packet import (
     VariableName,
 )
 from sandbox.grant.parts import service_of
-from sandbox.grant.primitives import BUDGET, ENDPOINT, SELF, SERVICE_PRIMITIVES
+from sandbox.grant.primitives import BUDGET, ENDPOINT, SELF, SERVICE_PRIMITIVES, THROUGH_GATEWAY
 from sandbox.record.envelope import public_key
 
 POLICY_SCHEMA = "sandbox/policy/v1"
@@ -118,6 +118,32 @@ class Budget(Document):
     over_pace: Posture | None = None
 
 
+class FlowRule(Document):
+    """Once a tree of runs has read something in `after`, its sends are refused, or asked for."""
+
+    about: str | None = None
+    after: GrantTable
+    refuse: GrantTable | None = None
+    ask: GrantTable | None = None
+
+    @property
+    def closes(self) -> dict[str, tuple[str, ...]]:
+        return self.refuse or self.ask or {}
+
+    @model_validator(mode="after")
+    def _check_acts(self) -> Self:
+        if not self.after:
+            raise ValueError('after: name what is read, such as {"read.message.tenant": ["mail"]}')
+        if not self.closes or None not in (self.refuse, self.ask):
+            raise ValueError('give one of `refuse` and `ask`, such as ["send.message.world"]')
+        for primitive in self.closes.keys() - THROUGH_GATEWAY:
+            raise ValueError(
+                f"{primitive} cannot be closed during a run; "
+                "list only hosts and services, and keep the rest out of the role"
+            )
+        return self
+
+
 class Target(Document):
     """Who is told, by a JSON object on the `command`'s stdin or in a POST to the `url`."""
 
@@ -161,6 +187,7 @@ class Policy(Document):
     issuers: Annotated[dict[Name, PublicKey], Distinct, Field(min_length=1)] | None = None
     require_altitude: StrictBool = False
     gates: Annotated[dict[Name, GrantTable], Distinct] = {}
+    flows: Annotated[dict[Name, FlowRule], Distinct, Field(max_length=100)] = {}
     approvers: Annotated[dict[Name, PublicKey], Distinct] = {}
     approval_seconds: Seconds = 3600
     observe: list[Observed] = []
@@ -173,6 +200,21 @@ class Policy(Document):
     def actors(self) -> dict[str, Agent]:
         """Agents and teams, by name."""
         return {**self.agents, **self.teams}
+
+    @model_validator(mode="after")
+    def _check_flows(self) -> Self:
+        """A flow on something that no request passes under would never act."""
+        for name, flow in self.flows.items():
+            for primitive, named in (*flow.after.items(), *flow.closes.items()):
+                listed = set(named) - {instances.ALL} if primitive in SERVICE_PRIMITIVES else ()
+                for service in map(service_of, listed):
+                    _must_be_known(f"flows.{name}", "service", service, self.services)
+                    if primitive not in (permits := self.services[service].permits):
+                        raise ValueError(
+                            f"flows.{name}: {service} permits nothing under {primitive}; "
+                            f"list it under one of: {', '.join(permits)}"
+                        )
+        return self
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

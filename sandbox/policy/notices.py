@@ -26,7 +26,7 @@ _couriers = threading.BoundedSemaphore(MAX_COURIERS)
 def request_waits(store: Store, policy: Policy, request: str, asked: dict[str, Any]) -> None:
     """`asked` has had its secrets redacted."""
     text = f"Request {request} waits for approval: sandbox approve {request}"
-    told = ("agent", "unit", "mandate", "command", "project", "gates", "grant", "run")
+    told = ("agent", "unit", "mandate", "command", "project", "gates", "grant", "run", "reasons")
     details = {key: asked[key] for key in told if key in asked}
     _send(store, policy, "request", request, text, {"request": request, **details})
 

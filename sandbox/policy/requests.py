@@ -21,6 +21,7 @@ from sandbox.record.store import Entry, Store
 REQUEST = "request"
 REQUEST_SCHEMA = "sandbox/request/v1"
 REQUESTED, APPROVED, REFUSED, USED = "requested", "approved", "refused", "used"
+ONCE, WHOLE_RUN = "once", "run"
 _MAY_HOLD_SECRETS = ("command", "env_set")
 
 

@@ -1,6 +1,7 @@
 """What one policy says to one request, whatever the store holds. Recent runs replay through it."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from sandbox.base.documents import suggestion
 from sandbox.errors import Refused
@@ -19,6 +20,8 @@ class Ruling:
     enforced: Grant
     gates: list[str]
     role: Grant | None
+    # Whether a person's answer may not add this to the run.
+    is_barred: observing.Barred
 
 
 def forbidden_in(policy: Policy, grant: Grant) -> list[str]:
@@ -60,18 +63,16 @@ def rule_on(policy: Policy, role: str | None, ask: Ask, observed: list[str]) -> 
     _check_services(policy, grant)
     program = ask.command[0] if ask.command else ""
     met = [] if ask.parent else gates.met_by(policy, role, grant, program, ask.project, root)
-    if not observed:
-        return Ruling(grant, grant, met, ceiling)
 
-    def is_barred(primitive: str, instance: str | None) -> bool:
+    def is_barred(primitive: str, instance: str | None, *, is_approved: bool = False) -> bool:
         more = Grant(grant.unit, {primitive: () if instance is None else (instance,)})
-        only_reads = role is not None and roles.role_named(policy, role).autonomy != "act"
+        autonomy = roles.role_named(policy, role).autonomy if role else "act"
+        only_reads = autonomy in READ_ONLY or (autonomy == "propose" and not is_approved)
+        gated = () if is_approved else policy.gates.values()
         return bool(
             forbidden_in(policy, more)
             or (only_reads and roles.changes(more))
-            or any(
-                gates.touches(more.primitives, g, ask.project, root) for g in policy.gates.values()
-            )
+            or any(gates.touches(more.primitives, g, ask.project, root) for g in gated)
             or (
                 ceiling
                 and any(
@@ -82,7 +83,11 @@ def rule_on(policy: Policy, role: str | None, ask: Ask, observed: list[str]) -> 
             )
         )
 
-    return Ruling(grant, observing.widen(grant, observed, ask, offered, is_barred), met, ceiling)
+    enforced = observing.widen(grant, observed, ask, offered, is_barred) if observed else grant
+    # An approver's answer is all that a gate asks for.
+    return Ruling(
+        grant, enforced, met, ceiling, partial(is_barred, is_approved=bool(policy.approvers))
+    )
 
 
 def _check_issuer(policy: Policy, issuer: str | None) -> None:

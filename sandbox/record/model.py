@@ -135,6 +135,8 @@ class Terms(Part):
     spawn: bool = False
     home: str | None = None
     expires_at: str | None = None
+    # What a person's answers could add, under `--ask`.
+    askable: dict[str, list[str]] = {}
 
 
 class Serving(Part):
@@ -176,6 +178,22 @@ class Revocation(Part):
     at: str
     closed: dict[str, list[str]]
     reason: str = ""
+
+
+class Leak(Part):
+    """The run's tree holds primitives that read what is private, and ones that send outward."""
+
+    reads: list[str]
+    sends: list[str]
+
+
+class Answer(Part):
+    """A person's `signed` answer to what the live run asked."""
+
+    primitive: str
+    instance: str
+    call: str
+    signed: dict[str, Any]
 
 
 class Child(Part):
@@ -221,7 +239,9 @@ class Record(Part):
     destinations: list[Destination] = []
     calls: list[Call] = []
     spend: Spend | None = None
+    leak: Leak | None = None
     flows: list[ClosedFlow] = []
+    answers: list[Answer] = []
     revoked: list[Revocation] = []
     trace: Trace
     terms: Terms

@@ -9,7 +9,7 @@ from sandbox.grant import primitives as p
 from sandbox.grant.excess import excess
 from sandbox.grant.model import Grant
 from sandbox.record.model import Denial, Instances, Record
-from sandbox.review import holdings, matrix, words
+from sandbox.review import holdings, live_changes, matrix, words
 from sandbox.review.tree import Run
 
 MOST_NAMED = 8
@@ -31,6 +31,7 @@ _PLACED = {
     *("outcome", "isolation", "needs", "held", "exposure", "missing", "used", "inherited"),
     *("inherited_unknown", "instances", "denied", "breaches", "destinations", "spend", "trace"),
     *("terms", "governance", "unfenced", "children", "chain"),
+    *live_changes.KEYS,
 }
 
 
@@ -158,12 +159,13 @@ def _facts(record: Record) -> Iterator[tuple[str, str]]:
         yield "spend", f"{calls}, {tokens}, ${spend.usd:.4f}"
     if record.held is not None and not record.trace.complete:
         yield "trace", f"not complete: {record.trace.reason or 'no reason was given'}"
+    yield from live_changes.facts(record)
     yield "approval", words.signed_terms(record.governance.approval)
     yield "override", words.signed_terms(record.governance.override)
     # By their own names, so that a key which a later release adds is shown too.
     rest = (
         record.governance.model_dump(exclude={"approval", "override"})
-        | record.terms.model_dump(exclude={"needs_declared"})
+        | record.terms.model_dump(exclude={"needs_declared", "askable"})
         | record.model_dump(exclude=_PLACED)
     )
     yield from ((key.replace("_", " "), _spelled(value)) for key, value in rest.items() if value)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from sandbox.grant import coverage
+from sandbox.grant import coverage, leaks
 from sandbox.grant.excess import Excess, excess, strength
 from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant
@@ -204,6 +204,9 @@ def _beside_reach(base: Holding, head: Holding, before: Grant, after: Grant) -> 
     # A command can set any variable itself, but LD_PRELOAD or NODE_OPTIONS change what runs.
     for name in sorted({*after.env_set} - {*before.env_set, *before.env_pass}):
         yield change("wider", "env.set", name, "gained")
+    had, has = leaks.halves(before.primitives), leaks.halves(after.primitives)
+    if has.can_leak and not {*has.reads, *has.sends} <= {*had.reads, *had.sends}:
+        yield change("warning", "leak", None, leaks.in_words(*has))
     if after.node_permission is False and before.node_permission is not False:
         yield change("warning", "node_permission", "false", "Node's own layer is now off")
     if base.runs and base.grant and head.grant and base.grant.isolation == head.grant.isolation:

@@ -10,7 +10,7 @@ from sandbox.base.text import printable
 from sandbox.errors import Refused
 from sandbox.grant.primitives import PRIMITIVES, SELF
 from sandbox.record.model import Denial, Record
-from sandbox.review import matrix, stored
+from sandbox.review import live_changes, matrix, stored
 from sandbox.review.changes import number
 from sandbox.review.sources import find_records
 from sandbox.review.tree import Node, Run, forest
@@ -156,6 +156,7 @@ def _facts(record: Record, live: bool) -> Fields:
         for name, part in (spend.models or {}).items():
             used = f"{count(part.calls, 'call')}, {count(part.tokens, 'token')}"
             yield "model", f"{name}: {used}, ${part.usd:.4f}"
+    yield from live_changes.facts(record)
     for place in record.destinations:
         traffic = f"sent {place.sent:,} and received {place.received:,} bytes"
         yield "network", f"{place.target}: {traffic if place.allowed else 'denied'}"

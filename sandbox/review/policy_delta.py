@@ -8,6 +8,7 @@ from typing import Any
 
 from sandbox.grant.excess import excess_of_primitives, holds
 from sandbox.grant.instances import ALL
+from sandbox.grant.leaks import listed
 from sandbox.grant.model import Grant, Primitives
 from sandbox.grant.primitives import EXECUTE, PRIMITIVES, READ_HOST, SELF
 from sandbox.policy.model import Policy
@@ -32,7 +33,7 @@ def between(base: Policy | None, head: Policy) -> list[Change]:
     """The changes, widenings first. A `base` of None is no policy, which restricts nothing."""
     earlier = base or Policy(approvers=head.approvers, observe=head.observe)
     changes = [*_ceilings(base, head), *_gates(earlier, head), *_settings(earlier, head)]
-    changes += _let_go(earlier, head)
+    changes += [*_let_go(earlier, head), *_flows(earlier, head)]
     return sorted(changes, key=lambda change: EFFECTS.index(change.effect))
 
 
@@ -112,6 +113,33 @@ def _gated(policy: Policy, primitive: str, like: tuple[str, ...]) -> Primitives:
     return {primitive: tuple(each for named in lists for each in named)} if lists else {}
 
 
+def _flows(base: Policy, head: Policy) -> Iterator[Change]:
+    """A flow is still there if one on the other side closes no less, after no less."""
+
+    def within(ours: Primitives, theirs: Primitives) -> bool:
+        # One primitive at a time: a flow on the world leaves named hosts open.
+        return ours.keys() <= theirs.keys() and not any(
+            any(excess_of_primitives({name: named}, Grant("", {name: theirs[name]})))
+            for name, named in ours.items()
+        )
+
+    directions: list[tuple[Policy, Policy, Effect, str]] = [
+        (base, head, "wider", "no longer closed so"),
+        (head, base, "narrower", "now closed"),
+    ]
+    for ours, theirs, effect, says in directions:
+        for name, flow in ours.flows.items():
+            if not any(
+                within(flow.after, other.after)
+                and within(flow.closes, other.closes)
+                and (flow.ask or other.refuse)
+                for other in theirs.flows.values()
+            ):
+                rule = f"{'ask' if flow.ask else 'refuse'} {listed(flow.closes)}"
+                rule += f" after {listed(flow.after)}"
+                yield Change("policy", effect, f"flows.{name}", rule, says)
+
+
 def _let_go(base: Policy, head: Policy) -> Iterator[Change]:
     """What an agent or a project root restricted just by being listed."""
     later, roles = head.actors(), head.roles or {}
@@ -144,7 +172,7 @@ def _settings(earlier: Policy, head: Policy) -> Iterator[Change]:
 
 
 def _outside_roles(policy: Policy) -> dict[str, Any]:
-    return policy.model_dump(exclude={"roles", "agents", "teams", "gates"})
+    return policy.model_dump(exclude={"roles", "agents", "teams", "gates", "flows"})
 
 
 def _differences(place: Place, before: Any, after: Any) -> Iterator[Change]:

@@ -28,6 +28,8 @@ from sandbox.supervisor.request import Request
 
 if TYPE_CHECKING:
     from sandbox.plan.presets import Preset
+    from sandbox.policy.asking import Askable
+    from sandbox.policy.flows import Binding
 
 UNNAMED = "adhoc"
 _LAUNCHER = "the launcher's ceiling"
@@ -66,6 +68,8 @@ class Admission:
         self.request, self._home, self._parent, self._ceiling = request, home, parent, ceiling
         self.packet: OpenedPacket | None = None
         self.decision: Decision | None = None
+        self.askable: Askable | None = None
+        self.flows: list[Binding] = []
         self._presets: dict[str, Preset] = {}
         self._store: Store | None = None
         self._sees = parent.plan.sees if parent else disk.sees_all
@@ -180,6 +184,11 @@ class Admission:
         """Raises Refused. It completes `decision`, since an approval is for this very plan."""
         request, parent, decision = self.request, self._parent, self.decision
         assert decision
+        if request.ask:
+            from sandbox.policy import asking
+
+            above = (decision.role, self._ceiling.grant, parent.plan.grant if parent else None)
+            self.askable = asking.askable(decision, above, host.tier, is_nested=bool(parent))
         credentials = [service.credential for service in decision.services.values()]
         call = Invocation(
             run_id=run_id,
@@ -195,6 +204,7 @@ class Admission:
             or bool(parent and "status" in (parent.plan.setup.filter_features or ())),
             allow_weaker=request.allow_weaker or bool(parent),
             fences=self._fences(decision),
+            askable=self.askable.offered if self.askable else {},
             presets=tuple(self._presets.values()),
             withheld=frozenset(one.env for one in credentials if one and one.env),
             vouched=os.environ if self._ceiling.binds else request.environ,
@@ -219,6 +229,10 @@ class Admission:
         for holder, ceiling in ceilings.items():
             if ceiling:
                 refuse_beyond(plan, ceiling, holder)
+        if decision.oversight and decision.oversight.source.policy.flows and not parent:
+            from sandbox.policy import flows
+
+            self.flows = flows.binding(decision, plan.held, call.askable, self.project, plan.tier)
         if decision.oversight:
             self.decision = decision.past_gates(self._store, self._launch(plan, call))
         return plan
@@ -249,6 +263,7 @@ class Admission:
             "--allow-weaker": request.allow_weaker,
             "--no-trace": not self.traces,
             "--observe": request.observe,
+            "--ask": request.ask,
             "learn": request.learning,
         }
         program = plan.setup.program

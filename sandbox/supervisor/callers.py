@@ -40,6 +40,9 @@ class Caller:
     def stopped(self, number: int, cell: "Cell") -> None:
         pass
 
+    def notice(self, words: str) -> None:
+        pass
+
 
 class Client(Caller):
     """One at the other end of a socket."""
@@ -72,6 +75,9 @@ class Client(Caller):
 
     def stopped(self, number: int, cell: "Cell") -> None:
         self.tell([("stopped", str(number))])
+
+    def notice(self, words: str) -> None:
+        self.tell([("notice", words)])
 
     def tell(self, fields: "protocol.Fields") -> None:
         with suppress(OSError):

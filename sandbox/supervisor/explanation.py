@@ -7,6 +7,7 @@ from typing import Any
 
 from sandbox.base import paths
 from sandbox.base.text import printable
+from sandbox.grant import leaks
 from sandbox.grant import primitives as p
 from sandbox.grant.variables import redact_command, secret_values
 from sandbox.linux import rights
@@ -37,6 +38,7 @@ def explain(request: Request) -> dict[str, Any]:
     plan = admission.plan("explain", host, None if cell else f"{shared_folder()}/RUN", None)
     grant, setup, shown = decision.grant, plan.setup, plan.resolver.shown
     needs = None if grant.needs is None else set(grant.needs)
+    halves = leaks.halves(plan.held)
     return {
         "unit": grant.unit,
         "altitude": grant.altitude,
@@ -49,6 +51,9 @@ def explain(request: Request) -> dict[str, Any]:
         "held": list(plan.held),
         "exposure": None if needs is None else sorted(plan.held.keys() - needs),
         "missing": None if needs is None else sorted(needs - plan.held.keys()),
+        "leak": halves._asdict() if halves.can_leak else None,
+        "flows": [str(binding) for binding in admission.flows if binding.can_close],
+        "askable": admission.askable.offered if admission.askable else {},
         "inherited": sorted(reach(admission.project, home, state, request.environ).held),
         "instances": {primitive: {"held": held} for primitive, held in plan.held.items()},
         "fenced": {
@@ -102,6 +107,9 @@ def as_text(found: dict[str, Any]) -> str:
         "Held": [f"{name:36}{instances}" for name, instances in held.items()],
         "Held and not needed": found["exposure"],
         "Needed and not held": found["missing"],
+        "Can read and send": [leaks.in_words(**found["leak"])] if found["leak"] else [],
+        "Flows": found["flows"],
+        "May ask for": [f"{name:36}{', '.join(some)}" for name, some in found["askable"].items()],
         "Fenced": [f"{path}: {how}" for path, how in found["fenced"].items()],
         "Shown without its tokens": found["redacted"],
         "Not fenced": found["unfenced"],

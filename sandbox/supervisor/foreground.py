@@ -4,7 +4,14 @@ import os
 import signal
 from contextlib import suppress
 
-from sandbox.base.terminal import PASSED_ON, STOPS, Caught, release_pipes, stop_until_continued
+from sandbox.base.terminal import (
+    PASSED_ON,
+    STOPS,
+    Caught,
+    release_pipes,
+    say_soon,
+    stop_until_continued,
+)
 from sandbox.linux.cell import Cell
 from sandbox.supervisor.callers import Caller, End, Signal
 from sandbox.supervisor.request import Request, Result
@@ -32,6 +39,9 @@ class Foreground(Caller):
 
     def started(self, run_id: str) -> None:
         release_pipes()
+
+    def notice(self, words: str) -> None:
+        say_soon(os.fsencode(words))
 
     def stopped(self, number: int, cell: Cell) -> None:
         if number not in STOPS or not _has_terminal():

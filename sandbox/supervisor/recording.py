@@ -117,6 +117,11 @@ def started(base: Record, plan: Plan, inherited: Reach) -> Record:
     )
 
 
+def holding(start: Record, plan: Plan) -> Record:
+    """For a plan that has come to hold more since the launch."""
+    return start.model_copy(update={"held": list(plan.held), "instances": _held(plan)})
+
+
 def so_far(start: Record, plan: Plan, now: Ending) -> Record:
     """What a live run has done. It is shown to an operator, and never signed."""
     usage, traffic = now.usage, now.traffic
@@ -143,7 +148,7 @@ def ended(start: Record, plan: Plan, outcome: Outcome, ending: Ending) -> Record
         for primitive, path in after.exposed[:MAX_LISTED]:
             holds[primitive] = [*holds.get(primitive, ()), path]
         plan = replace(plan, held=dict(sorted(holds.items())))
-        start = start.model_copy(update={"held": list(plan.held), "instances": _held(plan)})
+        start = holding(start, plan)
     used, folded = _used(plan, usage) if ending.traced else (None, [])
     denied, routine = (
         usage.denied.listed() + (traffic.denied if traffic else []),

@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 # With the standard three, as in `cell/wire.h`.
 MAX_STREAMS = 32
 TIERS = ("auto", "full", "landlock", "node")
+MAX_ASK_SECONDS = 86_400
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Request:
     observe: bool = False
     allow_weaker: bool = False
     learning: bool = False
+    ask: bool = False
+    ask_seconds: float | None = None
     # The fragment of a packet that its granting flags stand for.
     more: bytes = b""
     presets: tuple[str, ...] = ()
@@ -76,6 +80,8 @@ def of_message(message: protocol.Message) -> Request:
             trace=not message.has("no-trace"),
             observe=message.has("observe"),
             allow_weaker=message.has("allow-weaker"),
+            ask=message.has("ask"),
+            ask_seconds=_seconds(message) if message.has("ask-seconds") else None,
             more=message.raw("more"),
             presets=tuple(message.texts("preset")),
         )
@@ -96,6 +102,13 @@ def of_message(message: protocol.Message) -> Request:
     if request.isolation not in TIERS:
         raise Refused(f"--isolation: {request.isolation!r} is not one of {', '.join(TIERS)}")
     return request
+
+
+def _seconds(message: protocol.Message) -> float:
+    with suppress(ValueError):
+        if 0 < (seconds := float(message.text("ask-seconds"))) <= MAX_ASK_SECONDS:
+            return seconds
+    raise Refused(f"--ask-seconds: give a number of seconds above 0, up to {MAX_ASK_SECONDS:,}")
 
 
 class Result(NamedTuple):

@@ -68,7 +68,11 @@ class Run:
         depth = parent.nested.depth + 1 if parent else 0
         self.nested: NestedRuns = NestedRuns(lambda link: serve(link, self), depth)
         self._started_at, self._began = clock.stamp(), time.monotonic()
-        above = Parent(parent.plan, parent.decision, parent.traces) if parent else None
+        above = (
+            Parent(parent.live.plan_now(lasting=True), parent.decision, parent.traces)
+            if parent
+            else None
+        )
         ceiling = Ceiling() if parent else supervisor.ceiling
         self._admission = admission or Admission(request, supervisor.home, above, ceiling)
         self._secrets = secret_values(request.environ)
@@ -115,23 +119,25 @@ class Run:
 
             def tick() -> None:
                 self.live.obey_orders()
+                while self.live.notices:
+                    self._caller.notice(f"sandbox: {printable(self.live.notices.popleft())}\n")
                 progress.tick()
 
             outcome, traffic = self.monitor.supervise(self._caller, self._outcome, above, tick)
             if self._servers:
                 start = start.model_copy(update={"servers": self._servers.close()})
+            if self.live.asker:
+                self.live.asker.read_last_answers()
             ending = self._ending(traffic)
             later.enter_context(teardown.pop_all())
-            return self._finish(
-                recording.ended(self.live.recorded(start), self.plan, outcome, ending)
-            )
+            return self._finish(recording.ended(*self.live.caught_up(start), outcome, ending))
 
     def _ending(self, traffic: "Traffic | None") -> recording.Ending:
         usage, spend = self.monitor.usage, self.budget.spend()
         return recording.Ending(usage, self.traces, traffic, spend, self.nested.children)
 
     def _so_far(self, start: Record) -> Record:
-        return recording.so_far(start, self.plan, self._ending(self.monitor.traffic()))
+        return recording.so_far(*self.live.caught_up(start), self._ending(self.monitor.traffic()))
 
     def _start(self, stdio: list[int], cleanup: ExitStack, teardown: ExitStack) -> Record:
         supervisor, admission, pool = self.supervisor, self._admission, self.supervisor.pool
@@ -161,7 +167,7 @@ class Run:
             plan.grant.limits, self.parent.budget if self.parent else decision.account
         )
         above = self.parent.live if self.parent else None
-        self.live = LiveReach(self.id, self.decision, supervisor.store, above)
+        self.live = LiveReach(self.id, admission, plan, supervisor.store, above)
         cleanup.callback(self.live.obey_orders)
         gateway = self._gateway(cleanup)
         cleanup.callback(decision.release, supervisor.store, self.id)
@@ -230,6 +236,7 @@ class Run:
             share=self.share,
             on_forbidden=trip,
             live=self.live.grant,
+            asker=self.live.asker,
             above=self.parent.gateway if self.parent else None,
             start_server=self._servers.start if self._servers else None,
         )
@@ -257,7 +264,7 @@ class Run:
             status="interrupted", reason="its launcher died", started_at=self._started_at
         )
         start = recording.started(self._base(outcome), self.plan, self._inherited())
-        sealed = self.key.seal(start)
+        sealed = self.key.seal(start := self.live.begin(start))
         with store.transaction():
             self.decision.admit(store, self.id)
             entered = store.begin_run(sealed)

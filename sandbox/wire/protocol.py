@@ -2,7 +2,7 @@
 
 A message is a frame of named fields. A name may repeat, and the first field says what it is.
 A request is `run`, with the three standard descriptors; the client may then send `signal` and
-`end`. The launcher sends `started`, any number of `stopped`, and `done`.
+`end`. The launcher sends `started`, any number of `stopped` and `notice`, and `done`.
 """
 
 from __future__ import annotations

@@ -161,4 +161,4 @@ def test_usage_is_found_wherever_the_reads_divide_a_stream(step, newline):
     reader = UsageReader(streamed=True, hide=True)
     passed = through(reader, (text + usage + done).replace(b"\n", newline), step)
     assert passed == (text + done).replace(b"\n", newline)
-    assert reader.usage == Usage(7, 3)
+    assert [share.usage for share in reader.shares] == [Usage(7, 3)]
