@@ -37,7 +37,7 @@ void make_blanks(const char *folder, int ruleset) {
         /* Not every file system has them. A new program there is denied. */
         if (blank->file < 0 || fstat(blank->file, &blank->status) < 0)
             return;
-        allow(ruleset, blank->file, READ | EXECUTE);
+        allow(ruleset, blank->file, S_IFREG, READ | EXECUTE);
         blank_count++;
     }
 }

@@ -56,14 +56,12 @@ static long add_rule(int ruleset, int descriptor, uint64_t access) {
     return access ? syscall(NR_LANDLOCK_ADD_RULE, ruleset, path_beneath, &rule, 0) : 0;
 }
 
-void allow(int ruleset, int descriptor, unsigned rights) {
-    struct stat status;
+void allow(int ruleset, int descriptor, mode_t mode, unsigned rights) {
     if (ruleset < 0 || !rights)
         return;
-    must(fstat(descriptor, &status), NULL);
     uint64_t access = access_for(rights) & handled(ruleset == made.broker);
     /* A pipe or a memfd has no path, and Landlock lets it be. */
-    if (add_rule(ruleset, descriptor, S_ISDIR(status.st_mode) ? access : access & ON_FILES) < 0 &&
+    if (add_rule(ruleset, descriptor, S_ISDIR(mode) ? access : access & ON_FILES) < 0 &&
         errno != EBADFD)
         fail(errno, NULL);
 }
@@ -73,13 +71,12 @@ static void allow_path(const struct record *rule) {
     /* No rule is no access. */
     if (file < 0 && (errno == ENOENT || errno == EACCES))
         return;
-    must(file, rule->text);
-    allow(made.command, file, (unsigned)rule->number);
-    allow(made.broker, file, (unsigned)rule->extra);
-    if (rule->number & READ && plan.has_broker) {
-        node_at(rule->text)->is_ruled = true;
-        hold_to(node_at(rule->text), file);
-    }
+    struct stat status;
+    must(fstat(must(file, rule->text), &status), rule->text);
+    allow(made.command, file, status.st_mode, (unsigned)rule->number);
+    allow(made.broker, file, status.st_mode, (unsigned)rule->extra);
+    if (rule->number & READ && plan.has_broker)
+        hold_to(rule->text, &status)->is_ruled = true;
 }
 
 /* So that /dev/stdout and its like can be opened again, as they were opened. */
@@ -90,17 +87,20 @@ static void allow_stdio(int descriptor, mode_t mode) {
     if (flags & O_PATH || (!S_ISREG(mode) && !S_ISCHR(mode) && !S_ISFIFO(mode)))
         return;
     unsigned rights = by_access[flags & 3] | DEVICE;
-    allow(made.command, descriptor, rights);
-    allow(made.broker, descriptor, rights);
+    allow(made.command, descriptor, mode, rights);
+    allow(made.broker, descriptor, mode, rights);
 }
 
 /* Either is -1 if there is to be none. Under ABI 1 a confined broker could move nothing. */
 struct rulesets make_rulesets(void) {
     /* Kept open, so that no other folder gets its number. */
-    EACH_RECORD (one, &plan.message, "mark")
-        if (one->number & ANCHOR)
-            hold_to(node_at(one->text),
-                    must(open_exact(AT_FDCWD, one->text, O_PATH, 0), one->text));
+    EACH_RECORD (one, &plan.message, "mark") {
+        struct stat status;
+        if (!(one->number & ANCHOR))
+            continue;
+        must(fstat(must(open_exact(AT_FDCWD, one->text, O_PATH, 0), one->text), &status), NULL);
+        hold_to(one->text, &status);
+    }
     if (!plan.abi)
         return made;
     made.command = must(create(false), NULL);

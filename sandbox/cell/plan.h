@@ -72,7 +72,7 @@ bool load_regions(const struct message *message);
 struct node *node_at(const char *path);
 struct standing standing_of(const char *path);
 unsigned rights_below(const char *folder);
-void hold_to(struct node *node, int descriptor);
+struct node *hold_to(const char *path, const struct stat *status);
 bool is_in_place(struct node *node);
 bool is_anchored(void);
 void doubt_places(void);

@@ -84,11 +84,11 @@ unsigned rights_below(const char *folder) {
     return rights;
 }
 
-void hold_to(struct node *node, int descriptor) {
-    struct stat status;
-    must(fstat(descriptor, &status), node->path);
-    node->device = status.st_dev;
-    node->inode = status.st_ino;
+struct node *hold_to(const char *path, const struct stat *status) {
+    struct node *node = node_at(path);
+    node->device = status->st_dev;
+    node->inode = status->st_ino;
+    return node;
 }
 
 /* A rule holds on to a file, and not to its name. This says whether the two still go together. */

@@ -37,7 +37,7 @@ struct rulesets {
     int command, broker;
 };
 struct rulesets make_rulesets(void);
-void allow(int ruleset, int descriptor, unsigned rights);
+void allow(int ruleset, int descriptor, mode_t mode, unsigned rights);
 void restrict_self(int ruleset);
 int restrict_to_folder(int folder);
 

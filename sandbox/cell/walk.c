@@ -104,28 +104,40 @@ static long name_deep_folder(int folder, struct place *place, int depth) {
     return result;
 }
 
-static int open_descriptor(const struct call *call, long descriptor) {
-    char link[64];
-    if (descriptor == AT_FDCWD)
-        format(link, sizeof link, "/proc/%d/cwd", call->thread);
-    else
-        format(link, sizeof link, "/proc/%d/fd/%ld", call->thread, descriptor);
-    return open(link, O_PATH | O_CLOEXEC);
+/* The last caller's /proc/ID/fd stays open, which halves the cost of a look-up there. It is stale
+ * if that id has passed to another thread, so after a failure it is opened `afresh`. */
+static int descriptors_of(const struct call *call, bool afresh) {
+    static pid_t thread;
+    static int listing = -1;
+    if (afresh || thread != call->thread) {
+        char path[32];
+        close_kept(&listing);
+        format(path, sizeof path, "/proc/%d/fd", thread = call->thread);
+        listing = open(path, O_PATH | O_CLOEXEC);
+    }
+    return listing;
 }
 
-/* The last caller's part of /proc stays open, which halves the cost of this. */
+static struct proc_link entry_for(long descriptor) {
+    struct proc_link link = {"../cwd"};
+    if (descriptor != AT_FDCWD)
+        format(link.path, sizeof link.path, "%ld", descriptor);
+    return link;
+}
+
+static int open_descriptor(const struct call *call, long descriptor) {
+    int file = -1;
+    for (int tries = 0, listing; file < 0 && tries < 2; tries++)
+        if ((listing = descriptors_of(call, tries)) >= 0)
+            file = openat(listing, entry_for(descriptor).path, O_PATH | O_CLOEXEC);
+    return file;
+}
+
 static long name_folder(const struct call *call, long folder, struct place *place) {
-    static pid_t thread;
-    static int proc = -1;
-    char link[32] = "cwd", path[32];
-    if (folder != AT_FDCWD)
-        format(link, sizeof link, "fd/%ld", folder);
-    long result = thread == call->thread ? read_name(proc, link, place) : -ESRCH;
-    if (result < 0) {
-        close_kept(&proc);
-        format(path, sizeof path, "/proc/%d", thread = call->thread);
-        proc = open(path, O_PATH | O_CLOEXEC);
-        result = proc < 0 ? -errno : read_name(proc, link, place);
+    long result = -1;
+    for (int tries = 0; result < 0 && tries < 2; tries++) {
+        int listing = descriptors_of(call, tries);
+        result = listing < 0 ? -errno : read_name(listing, entry_for(folder).path, place);
     }
     if (result == -ENAMETOOLONG) {
         CLOSED int deep = open_descriptor(call, folder);

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from stat import S_IFREG, S_ISREG
+from stat import S_IFREG
 
 from sandbox.base import paths
 from sandbox.grant import primitives as p
@@ -27,6 +27,10 @@ _CHANGES: dict[str, tuple[int, Change]] = {
     "delete": (DELETE, "replace"),
     "premade": (WRITE, "folder"),
 }
+_TYPE_BITS = 0o170000
+# The right that each of the usual events takes, by its kind and what was there.
+_PLAIN = {("read", S_IFREG): READ, ("delete", S_IFREG): DELETE, ("alter", S_IFREG): WRITE}
+_PLAIN |= {(kind, found): WRITE for kind in ("create", "write") for found in (0, S_IFREG)}
 _LOOPBACK = ("127.0.0.1", "::1", "0.0.0.0", "::")
 _BY_PROXY = "a host is reached through the gateway, so the program has to use the proxy variables"
 _UNREADABLE = "the calls of a process could not be read"
@@ -55,7 +59,7 @@ class Events:
         self._plan, self._usage, self._recorder = plan, usage, Recorder(plan, usage)
         self._node_denials = f"{plan.private.assets}/denied"
         # Where a folder's files are entered once one of them was: None if the runtime gives them.
-        self._settled: dict[str, PathSet | None] = {}
+        self._settled: dict[tuple[str, int], PathSet | None] = {}
         self._mixed: set[str] | None = None
         # Some events go with the one before.
         self._spelled, self._last = "", Place("", 0)
@@ -74,18 +78,18 @@ class Events:
     def take(self, events: list[Record]) -> None:
         settled = self._settled
         for kind, number, extra, text, detail in events:
-            # Plain reads are most of a trace, so a folder whose files are alike is judged once.
-            is_plain = kind == "read" and extra & 0xFF == _HAS_FOLDER and not detail
-            is_plain = is_plain and S_ISREG(number)
-            folder = text[: text.rfind("/")]
-            if is_plain and folder in settled:
-                if places := settled[folder]:
+            # Plain uses of files are most of a trace, so a folder of like files is judged once.
+            right = _PLAIN.get((kind, number & _TYPE_BITS))
+            is_plain = right and extra & 0xFF == _HAS_FOLDER and not detail
+            alike = text[: text.rfind("/")], right or 0
+            if is_plain and alike in settled:
+                if places := settled[alike]:
                     places.add(text)
                 continue
             try:
                 self._take(kind, number, extra, text, detail)
                 if is_plain:
-                    self._settle(folder, text)
+                    self._settle(*alike, text)
             except Exception as error:
                 # A fault of ours must not end the run, nor pass for a whole trace.
                 self._usage.gap = f"an event could not be recorded: {kind}: {error!r}"
@@ -138,17 +142,20 @@ class Events:
             plan.layout.is_own(path) or plan.sees(path) or (is_shown and plan.resolver.sees(path))
         )
 
-    def _settle(self, folder: str, path: str) -> None:
+    def _settle(self, folder: str, right: int, path: str) -> None:
         plan = self._plan
         if self._mixed is None:
             borders = (*plan.view.allowances, *plan.view.fences, *plan.layout.regions)
             self._mixed = {one[: one.rfind("/")] for one in borders}
         if plan.declared or folder in self._mixed or plan.layout.is_own(path):
             return
+        # `learn` notes how each file was changed, and a hold lies in the project's root.
+        if right != READ and (self._usage.notes or folder == plan.resolver.project):
+            return
         if len(self._settled) > MAX_SETTLED:
             self._settled.clear()
-        if plan.view.rights(path) & READ:
-            self._settled[folder] = self._usage.places_of(path, READ)
+        if plan.view.rights(path) & right:
+            self._settled[folder, right] = self._usage.places_of(path, right)
 
     def _endpoint(self, host: str, port: int, is_stream: int) -> None:
         denied, target = self._usage.denied, _named(host, port)

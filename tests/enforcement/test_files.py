@@ -193,3 +193,14 @@ def test_the_caller_works_in_a_tree_that_it_can_use_outside(either, mode):
     grant = ["read.file.project", "write.file.project", "execute.process.host"]
     ran = either.run({"grant": grant}, "sh", "-c", script)
     assert (ran.returncode, ran.stdout) == (0, "textb\n"), ran.stderr
+
+
+def test_each_of_many_like_changes_is_recorded_under_its_own_primitive(either):
+    old = [either.write(either.outside / f"d/old{number}") for number in range(3)]
+    new = [either.outside / f"d/new{number}" for number in range(3)]
+    grant = {f"{right}.file.host": [str(either.outside)] for right in ("write", "delete")}
+    actions = [*(("write", path) for path in new), *(("delete", path) for path in old)]
+    results, ran = either.probe({"grant": grant}, *actions, ("write", either.outside / "d/.codex"))
+    assert results == ["ok"] * 6 + ["EACCES"]
+    used = {name: ran.record["instances"][name]["used"] for name in grant}
+    assert used == {"write.file.host": [*map(str, new)], "delete.file.host": [*map(str, old)]}
