@@ -25,6 +25,7 @@ def tables(
     *,
     cwd: str,
     traces: bool,
+    aliases: Mapping[str, str],
     sockets: Iterable[str],
 ) -> setup.Broker:
     shares_host = own.folder != setup.PRIVATE
@@ -52,8 +53,8 @@ def tables(
         rules=rules,
         redacted=files.redacted if shares_host else {},
         blanks=layout.blank_programs,
-        redirects=redirects(files.view, own, resolver.project, cwd) if shares_host else {},
         stand_in=own.tmp,
+        redirects=redirects(files.view, own, resolver.project, cwd, aliases) if shares_host else {},
         settings={
             "traces": traces,
             "learns": "status" in features,

@@ -23,6 +23,7 @@ from sandbox.plan import (
     filtering,
     held,
     node_layer,
+    pnpm,
     private,
     sockets,
     spellings,
@@ -79,6 +80,9 @@ def build(
     spellings.keep_links(call, env, resolver, files.view)
     assets = {**routes.files, env["SANDBOX_PACKET"]: call.packet}
     assets |= settings.assets
+    store = pnpm.store(call, resolver, files.view)
+    env = {pnpm.VARIABLE: store.spelled, **env} if store else env
+    aliases = {store.alias: own.home} if store and store.alias else {}
     for preset in call.presets:
         argv, env = preset.applied(started.argv, env, host.home)
         started = started._replace(argv=argv)
@@ -91,6 +95,7 @@ def build(
             holds.setdefault(primitive, set()).update(instances)
 
     steps, own_regions, mounting = _places(grant, call, host, resolver, own, files, routes, assets)
+    steps += [("shortcut", path, real, 0) for path, real in aliases.items() if mounting]
     layout = lay_out(files, own_regions, mounting, host.landlock_abi)
     features, broker = filtering.features(host, call, layout, files.runtime), None
     if features and seccomp.notifies(features):
@@ -103,6 +108,7 @@ def build(
             features,
             cwd=call.cwd,
             traces=call.trace,
+            aliases=aliases,
             sockets=[one.address for one in routes.listeners if one.kind == "unix"],
         )
     files.held_by_name = files.surveyor.given.holds_names

@@ -108,7 +108,7 @@ def test_an_agent_edits_and_runs_at_the_first_attempt_and_never_sees_the_key(eit
         ran = either.run(
             {"grant": {}},
             *command.split(),
-            flags=["--preset", preset, "--read", TOOLS.resolve() / command.split()[0]],
+            flags=["--preset", preset],
             env=env,
         )
     assert (ran.returncode, "all done" in ran.stdout) == (0, True), ran.stderr
