@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     deny: Many
     home: str | None
     preset: Many
+    stage: str | None
     project: Path | None
     policy: Path | None
     agent: str | None
@@ -80,6 +81,7 @@ def request(command: Command, options: StreamOptions) -> "client.FieldList":
     for name, place in (("project", options.get("project")), ("policy", options.get("policy"))):
         fields += [(name, os.path.abspath(place))] if place else []
     fields += [("as", options.get("agent") or ""), ("isolation", options.get("isolation") or "")]
+    fields += [] if (stage := options.get("stage")) is None else [("stage", stage)]
     switches = {
         "allow-weaker": options.get("allow_weaker"),
         "observe": options.get("observe"),

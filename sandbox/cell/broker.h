@@ -47,6 +47,7 @@ struct job {
 long do_later(const struct job *job);
 
 /* walk.c */
+enum { NO_REPLACE = 1, EXCHANGE = 2 };
 enum { FOLLOW = 1, EMPTY_PATH = 2, AS_ENTRY = 4, AS_HANDLE = 8 };
 
 struct place {
@@ -129,6 +130,10 @@ void close_events(void);
 /* fences.c */
 void fence_again(const struct place *place, const struct verdict *verdict);
 void renew_fences(bool all);
+
+/* staging.c */
+long touch(const struct place *place);
+long rename_entry(const struct place *old, const struct place *new, long flags);
 
 /* The handlers, by file. */
 handler on_open, on_truncate;

@@ -31,7 +31,7 @@ static long check_new(const struct call *call, const char *kind, struct place *p
     if (!may_enter(verdict, WRITE))
         return leave_to_kernel(-EACCES);
     take_umask_of(call);
-    return folder_of(place) < 0 ? -errno : 0;
+    return folder_of(place) < 0 ? -errno : touch(place);
 }
 
 long on_mkdir(const struct call *call) {
@@ -90,5 +90,7 @@ long on_remove(const struct call *call) {
         doubt_places();
     if (folder_of(&place) < 0)
         return -errno;
+    if ((error = touch(&place)))
+        return error;
     return or_errno(unlinkat(place.folder, entry_of(&place).text, (int)call->flags));
 }

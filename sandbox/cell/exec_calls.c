@@ -101,7 +101,7 @@ static bool move_in(const struct call *call, struct blank *blank, struct place *
     free(blank->path);
     blank->path = strdup(place->path);
     blank->used_at = microseconds();
-    if (blank->path && copy_file(program, file) &&
+    if (blank->path && copy_file(program, file) && touch(place) == 0 &&
         renameat(place->folder, draft.text, place->folder, last_name(place)) == 0)
         return true;
     unlinkat(place->folder, draft.text, 0);

@@ -187,6 +187,8 @@ void apply_in_root(const struct record *step) {
         node_at(path)->staged = staged_count;
     } else if (is_kind(step, "+pin")) {
         pin(path);
+    } else if (is_kind(step, "+stage")) {
+        add_layer(host, path, step->detail);
     } else {
         fail(EINVAL, step->kind);
     }

@@ -7,7 +7,7 @@
 #include "broker.h"
 #include "kernel.h"
 
-enum { NO_REPLACE = 1, EXCHANGE = 2, MAX_DEPTH = 128, MAX_ENTRIES = 200000 };
+enum { MAX_DEPTH = 128, MAX_ENTRIES = 200000 };
 
 struct end {
     struct place *place;
@@ -153,7 +153,7 @@ long on_rename(const struct call *call) {
     if (swaps && S_ISLNK(new.status.st_mode))
         judge_as_symlink(&from.verdict);
     if (!old.status.st_mode && may(&from.verdict, DELETE))
-        return why_absent(&old);
+        return why_absent(old.error || !may(&to.verdict, WRITE) ? &old : &new);
     note(call, "delete", DELETE, &old, &from.verdict);
     note(call, old.status.st_mode ? "create" : "create too", WRITE, &new, &to.verdict);
     if (replaces)
@@ -179,13 +179,14 @@ long on_rename(const struct call *call) {
     /* What has appeared there since was not checked. */
     if (!swaps && !replaces && (to.verdict.claims || !may_enter(&to.verdict, DELETE)))
         flags |= NO_REPLACE;
+    if ((result = touch(&old)) || (result = touch(&new)))
+        return result;
     doubt_places();
     if (is_own_place(&from.verdict) ? !is_own_place(&to.verdict)
                                     : swaps && is_own_place(&to.verdict))
         result = move_from_scratch(&old, &new, flags);
     else
-        result = or_errno(
-            sys_renameat2(old.folder, entry_of(&old).text, new.folder, entry_of(&new).text, flags));
+        result = rename_entry(&old, &new, flags);
     if (!result)
         note_arrival(&from, &to);
     if (!result && swaps)
@@ -226,6 +227,8 @@ long on_link(const struct call *call) {
         return -EXDEV;
     if (folder_of(&new) < 0)
         return -errno;
+    if ((result = touch(&old)) || (result = touch(&new)))
+        return result;
     result = or_errno(linkat(AT_FDCWD, link_to(old.file).path, new.folder, entry_of(&new).text,
                              AT_SYMLINK_FOLLOW));
     return claim(&new, &to.verdict, result);

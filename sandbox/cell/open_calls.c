@@ -215,6 +215,8 @@ static long open_once(const struct call *call, int flags) {
         return CONTINUE;
     if (S_ISCHR(found) || S_ISBLK(found))
         return is_stdio(&place) ? CONTINUE : -EACCES;
+    if (needs & WRITE && (error = touch(&place)))
+        return error;
     return open_for_child(call, flags, &place, &verdict);
 }
 
@@ -245,5 +247,7 @@ long on_truncate(const struct call *call) {
         return -ENOTDIR;
     if (plan.file_size && call->size > plan.file_size)
         return -EFBIG;
+    if ((error = touch(&place)))
+        return error;
     return or_errno(file_of(&place) < 0 ? -1 : truncate(link_to(place.file).path, call->size));
 }

@@ -21,6 +21,9 @@ void place_staged(const char *staged, const char *path);
 int seal_root(int64_t scratch_bytes);
 int cover(const char *path, int staged);
 
+/* staging.c */
+void add_layer(int host, const char *layer, const char *log);
+
 /* private.c */
 void make_private(const char *private);
 void apply_on_host(const struct record *step);

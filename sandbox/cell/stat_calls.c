@@ -33,7 +33,7 @@ static long check_change(const struct call *call, bool by_descriptor, struct pla
         return -ENOTDIR;
     if (!may(&verdict, WRITE) || (plan.private && (S_ISCHR(found) || S_ISBLK(found))))
         return -EACCES;
-    return file_of(place) < 0 ? -errno : 0;
+    return file_of(place) < 0 ? -errno : touch(place);
 }
 
 long on_chmod(const struct call *call) {

@@ -11,6 +11,7 @@ from sandbox.cli.run_options import PASS_THROUGH, collected, with_options
 @with_options(
     "packet",
     *GRANTING,
+    "stage",
     "project",
     "policy",
     "as",

@@ -17,6 +17,7 @@ BLOCK = 2
 @click.option("--project", metavar="DIR", help="The project. [default: $CLAUDE_PROJECT_DIR]")
 @click.option("--policy", metavar="FILE", help="Use this policy instead of the active one.")
 @click.option("--as", "agent", metavar="NAME", help="The agent, team or role to run as.")
+@click.option("--stage", metavar="NAME", help="Keep every command's writes in this stage.")
 @click.option("--observe", is_flag=True, help="Record what the grant would deny, and allow it.")
 @click.option("--allow", is_flag=True, help="Skip Claude Code's permission prompt.")
 @click.option("--settings", "prints_settings", is_flag=True, help="Print the settings to use.")
@@ -25,6 +26,7 @@ def command(
     project: str | None,
     policy: str | None,
     agent: str | None,
+    stage: str | None,
     observe: bool,
     allow: bool,
     prints_settings: bool,
@@ -42,7 +44,7 @@ def command(
         from sandbox.integrations import claude_code
 
         packet = claude_code.DEFAULT_PACKET if packet is None else packet
-        settings = claude_code.Settings(packet, project, policy, agent, observe, allow)
+        settings = claude_code.Settings(packet, project, policy, agent, observe, allow, stage)
         if prints_settings:
             click.echo(json.dumps(claude_code.settings_file(settings), indent=2))
             return

@@ -21,7 +21,17 @@ if TYPE_CHECKING:
 REFUSED = 125
 SWITCHES = ("quiet", "no-trace", "observe", "allow-weaker", "ask")
 GRANTING = ("read", "write", "exec", "net", "git", "env", "secret", "deny", "home", "preset")
-VALUED = ("packet", "project", "policy", "as", "record", "isolation", "ask-seconds", *GRANTING)
+VALUED = (
+    "packet",
+    "project",
+    "policy",
+    "as",
+    "record",
+    "isolation",
+    "ask-seconds",
+    "stage",
+    *GRANTING,
+)
 
 
 def plainly_parsed(arguments: list[str]) -> tuple[Options, list[str]] | None:
@@ -43,7 +53,9 @@ def plainly_parsed(arguments: list[str]) -> tuple[Options, list[str]] | None:
 
 def request_fields(options: Options, command: Sequence[str]) -> FieldList:
     fields: FieldList = [(name, "") for name in SWITCHES if name in options]
-    fields += [(n, options[n][-1]) for n in ("as", "isolation", "ask-seconds") if n in options]
+    fields += [
+        (n, options[n][-1]) for n in ("as", "isolation", "ask-seconds", "stage") if n in options
+    ]
     fields += [(n, os.path.abspath(options[n][-1])) for n in ("project", "policy") if n in options]
     fields += [("ignored", str(number)) for number in terminal.ignored_signals()]
     fields += [("stream", str(number)) for number in client.named_streams(command)]

@@ -14,7 +14,7 @@ CEILING = "The ceiling. The default reads and writes the project, commits and st
 @click.option("-o", "--output", required=True, metavar="FILE", help="Where to write the packet.")
 @click.option("--merge", is_flag=True, help="Add to the packet that is in the output file already.")
 @click.option("--keep-failed", is_flag=True, help="Write the packet even if the command fails.")
-@with_options("packet", *GRANTING, "project", "policy", "as", "isolation", packet=CEILING)
+@with_options("packet", *GRANTING, "stage", "project", "policy", "as", "isolation", packet=CEILING)
 def command(
     argv: tuple[str, ...], output: str, merge: bool, keep_failed: bool, **options: Any
 ) -> None:

@@ -14,9 +14,10 @@ COMMANDS = (
     "run", "shell", "explain", "learn", "allow", "presets", "diff", "runs", "show", "verify",
     "report", "reach", "doctor", "schema", "serve", "keygen", "sign", "approve", "policy", "hold",
     "resume", "kill", "hook", "log", "watch", "spend", "prune", "checkpoint", "mcp", "revoke",
+    "stage",
 )  # fmt: skip
 RUNNING = ("run", "shell")
-NEED_LINUX = ("run", "shell", "explain", "learn", "reach", "doctor", "serve")
+NEED_LINUX = ("run", "shell", "explain", "learn", "reach", "doctor", "serve", "stage")
 
 FINDING = 1
 BAD_INPUT = 2

@@ -22,6 +22,7 @@ _OPTIONS: dict[str, tuple[str | None, str]] = {
     "preset": ("NAME", "Add this fragment of a packet; `sandbox presets` lists them."),
     "ask": (None, "Let a connection or service call outside the grant wait for a person."),
     "ask-seconds": ("N", "How long it waits for the answer. The default is 120."),
+    "stage": ("NAME", "Keep writes to the project in this stage, until `sandbox stage apply`."),
     "project": ("DIR", "The project's folder. The default is the working directory."),
     "policy": ("FILE", "The operator's policy. The default is the active one."),
     "as": ("NAME", "The agent or team, as the policy names it."),

@@ -14,7 +14,7 @@ from sandbox.policy.overrides import OVERRIDE
 from sandbox.policy.requests import APPROVED, REFUSED, REQUEST
 from sandbox.policy.source import SHORT
 from sandbox.record import acts
-from sandbox.record.store import CHECKPOINT, PRUNE, Entry, Store
+from sandbox.record.store import CHECKPOINT, PRUNE, STAGE, Entry, Store
 
 _VERBS = {
     "proposed": "propose",
@@ -93,6 +93,21 @@ def _breaker(entry: Entry) -> Act:
     return _act(entry, "trip" if entry.payload["tripped"] else "reset", entry.key, entry.payload)
 
 
+def _landing(entry: Entry) -> Act:
+    deed = entry.payload["body"]
+    said = deed | {"digest": deed["digest"][:SHORT], "guarded": deed.get("guarded") or None}
+    return _act(
+        entry,
+        deed["act"],
+        f"stage {deed['stage']}",
+        said,
+        "changes",
+        "digest",
+        "guarded",
+        "project",
+    )
+
+
 def _undelivered(entry: Entry) -> Act:
     return Act(entry.at, "undelivered", entry.key, reason=entry.payload["why"])
 
@@ -104,6 +119,7 @@ KINDS: dict[str, Callable[[Entry], Act | None]] = {
     OVERRIDE: _override,
     BREAKER: _breaker,
     UNDELIVERED: _undelivered,
+    STAGE: _landing,
     acts.ACT: lambda entry: _deed(entry.payload),
     PRUNE: lambda entry: _act(entry, "prune", None, entry.payload["body"], "before", "runs"),
     CHECKPOINT: lambda entry: _act(entry, "checkpoint", f"entry {entry.seq}", entry.payload),

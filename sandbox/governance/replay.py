@@ -67,6 +67,7 @@ def _ask(record: dict[str, Any], kept: dict[str, Any]) -> Ask:
         limits=Limits.model_construct(**stored["limits"]),
         home=stored["home"],
         spawn=stored["spawn"],
+        staged=bool(record.get("stage")),
         site=Site(kept["project"]),
         models=None if stored["models"] is None else tuple(stored["models"]),
     )

@@ -21,6 +21,8 @@ from sandbox.grant.primitives import (
     PRIMITIVES,
     READ_HOST,
     READ_PROJECT,
+    REPOSITORY,
+    SCHEDULE,
     SELF,
     SERVICE_PRIMITIVES,
     WORLD,
@@ -34,6 +36,7 @@ _USUAL_PATH = tuple(
     f"{top}/{last}" for top in ("", "/usr", "/usr/local") for last in ("bin", "sbin")
 )
 _HIDING = {one.primitive for one in PATHS if one.hides}
+_CHANGING_PROJECT = {WRITE_PROJECT, REPOSITORY, SCHEDULE}
 _HELPERS = ("/usr/lib", "/usr/libexec")
 
 
@@ -231,6 +234,8 @@ def _terms(grant: Grant, ceiling: Grant) -> Iterator[Excess]:
             yield Excess(f"limits.{name}", value, f"{most:.15g}")
     if grant.spawn and not ceiling.spawn:
         yield Excess("spawn")
+    if ceiling.staged and not grant.staged and grant.primitives.keys() & _CHANGING_PROJECT:
+        yield Excess("stage")
     if (end := ceiling.expires_at) and not (grant.expires_at and grant.expires_at <= end):
         yield Excess(
             "expires_at", stamp(grant.expires_at) if grant.expires_at else None, stamp(end)

@@ -56,6 +56,8 @@ class Grant:
     read_only: tuple[str, ...] = ()
     by_name: frozenset[str] = frozenset()
     spawn_inferred: bool = False
+    # Whether it writes the project only in a stage.
+    staged: bool = False
     site: Site | None = None
 
     def instances(self, primitive: str) -> tuple[str, ...]:

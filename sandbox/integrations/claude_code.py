@@ -5,10 +5,10 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from sandbox.base import documents
+from sandbox.base import documents, paths
 from sandbox.errors import Refused
 
 # Every call of every tool starts the hook, so the rest is imported only where it is needed.
@@ -24,6 +24,11 @@ _SHELL = ("bash", "-c")
 # Their `command` is for a POSIX shell, so it can be rewritten.
 _SHELL_TOOLS = ("Bash", "Monitor")
 _OTHER_INTERPRETERS = ("PowerShell", "REPL")
+_EDITORS = ("Edit", "MultiEdit", "Write", "NotebookEdit")
+_STAGED = (
+    "Changes to the project go to stage {}, for review. Only shell commands reach it, so read and "
+    "edit the project's files with Bash: other tools see the project without those changes"
+)
 _RESTATING = ("SessionStart", "SubagentStart")
 
 
@@ -37,6 +42,7 @@ class Settings:
     agent: str | None
     observe: bool
     allow: bool
+    stage: str | None = None
 
     def located(self, path: str) -> str:
         # The agent's `cd` moves the hook too, and must not choose another packet.
@@ -65,6 +71,7 @@ def settings_file(settings: Settings) -> dict[str, Any]:
     """What Claude Code's settings need in order to use the hook with these options."""
     words = ["sandbox", "hook", f"--packet={settings.packet}"]
     valued = {"project": settings.project, "policy": settings.policy, "as": settings.agent}
+    valued["stage"] = settings.stage
     words += [f"--{name}={value}" for name, value in valued.items() if value]
     words += ["--observe"] * settings.observe + ["--allow"] * settings.allow
     hook = {"type": "command", "command": shlex.join(words)}
@@ -87,7 +94,7 @@ def may_fail_open(settings: Settings) -> bool:
 
         switch.refuse_if_held(state_folder(), settings.root)
         decision = _decide(OpenedPacket(Grant("hook", {}, "A0"), "", None), settings)
-        return len(decision.governance.observed) == len(KINDS)
+        return len(decision.governance.observed) == len(KINDS) and settings.stage is None
     return False
 
 
@@ -104,7 +111,15 @@ def _before_tool(event: dict[str, Any], settings: Settings) -> dict[str, Any] | 
     if tool in _OTHER_INTERPRETERS or ("command" in given and not tool.startswith("mcp__")):
         why = f"sandbox cannot confine the commands of {tool}; run this with Bash instead"
         return {"permissionDecision": "deny", "permissionDecisionReason": why}
+    if settings.stage is not None and tool in _EDITORS and _is_in_project(call, settings):
+        why = _STAGED.format(settings.stage)
+        return {"permissionDecision": "deny", "permissionDecisionReason": why}
     return None
+
+
+def _is_in_project(call: Any, settings: Settings) -> bool:
+    path = settings.located(call.get("file_path") or call.get("notebook_path") or settings.root)
+    return paths.within(os.path.realpath(path), settings.root)
 
 
 def _rewrite(event: dict[str, Any], settings: Settings) -> dict[str, Any]:
@@ -117,6 +132,7 @@ def _rewrite(event: dict[str, Any], settings: Settings) -> dict[str, Any]:
     words.append(f"--packet={settings.located(settings.packet)}")
     words += [f"--policy={settings.located(settings.policy)}"] if settings.policy else []
     words += [f"--as={settings.agent}"] if settings.agent else []
+    words += [] if settings.stage is None else [f"--stage={settings.stage}"]
     words += ["--observe"] if settings.observe else []
     asks_nobody = settings.allow or event.get("permission_mode") == "bypassPermissions"
     return {
@@ -135,7 +151,8 @@ def _restate(settings: Settings) -> str:
         decision = _decide(packet, settings)
         gates = decision.oversight.gates if decision.oversight else []
         waits = (f"would wait for approval: {gate}" for gate in gates)
-        lines = _describe(decision.grant, (*decision.reasons, *waits))
+        staged = [] if settings.stage is None else [_STAGED.format(settings.stage)]
+        lines = _describe(decision.grant, (*staged, *decision.reasons, *waits))
     except Refused as refusal:
         lines = _describe(packet.grant, (f"commands are refused at present: {refusal}",))
     whole = text(lines)
@@ -175,8 +192,9 @@ def _decide(packet: "OpenedPacket", settings: Settings) -> "Decision":
     from sandbox.record.store import Store
 
     home = os.path.realpath(os.path.expanduser("~"))
+    grant = Resolver(settings.root, home).resolve(packet.grant)
     ask = Ask(
-        grant=Resolver(settings.root, home).resolve(packet.grant),
+        grant=replace(grant, staged=settings.stage is not None),
         packet_digest=packet.digest,
         issuer=packet.issuer,
         command=_SHELL,

@@ -84,7 +84,12 @@ class Cell:
 
             end_strays(self.pid)
             if self.private:
-                os.waitpid(_spawn(["remove", self.private], []), 0)
+                remove_tree(self.private)
+
+
+def remove_tree(folder: str) -> None:
+    """Of any depth, and whatever its modes."""
+    os.waitpid(_spawn(["remove", folder], []), 0)
 
 
 def _spawn(words: list[str], actions: list[tuple[Any, ...]]) -> int:

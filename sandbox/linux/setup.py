@@ -8,7 +8,7 @@ PRIVATE = "/sandbox"
 NAME_SERVER = ("127.0.0.53", 53)
 
 StepKind = Literal[
-    "folder", "file", "link", "shortcut", "bind", "scratch", "blank", "mask", "show", "pin"
+    "folder", "file", "link", "shortcut", "bind", "scratch", "blank", "mask", "show", "pin", "stage"
 ]
 # (kind, path inside, detail, mount attributes). `cell/mounts.c` says what each kind does.
 Step = tuple[StepKind, str, str | bytes, int]

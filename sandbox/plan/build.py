@@ -27,6 +27,7 @@ from sandbox.plan import (
     private,
     sockets,
     spellings,
+    staging,
 )
 from sandbox.plan.asking import routes_for
 from sandbox.plan.command import Command
@@ -96,6 +97,7 @@ def build(
 
     steps, own_regions, mounting = _places(grant, call, host, resolver, own, files, routes, assets)
     steps += [("shortcut", path, real, 0) for path, real in aliases.items() if mounting]
+    steps += staging.steps(call.stage, files.granted) if call.stage else []
     layout = lay_out(files, own_regions, mounting, host.landlock_abi)
     features, broker = filtering.features(host, call, layout, files.runtime), None
     if features and seccomp.notifies(features):
@@ -191,6 +193,8 @@ def _files(
         if move not in moved and resolver.sees(move[1])
     )
     given = Given(fences, moved, asked, started.entry, holds_names=bool(host.landlock_abi))
+    others = tuple(fence.path for fence in fences if fence.path != call.packet_path)
+    given = given._replace(staged=call.stage.layers if call.stage else (), stay_frozen=others)
     files = assemble(grant, resolver, named, runtime, given, parent.files if parent else None)
     files.entry = started.entry
     if (

@@ -62,6 +62,9 @@ class Given(NamedTuple):
     asked: catalog.Moves = ()
     entry: str | None = None
     holds_names: bool = False
+    # The folders that a stage covers, and the paths in them that stay frozen all the same.
+    staged: tuple[str, ...] = ()
+    stay_frozen: tuple[str, ...] = ()
 
 
 @cache

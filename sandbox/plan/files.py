@@ -13,7 +13,7 @@ from sandbox.grant import primitives as p
 from sandbox.grant.instances import ALL, VARIABLE
 from sandbox.grant.model import Grant
 from sandbox.linux.rights import CHANGE, DELETE, EXECUTE, READ, VISIBLE, WRITE
-from sandbox.plan import by_name, catalog, disk, git
+from sandbox.plan import by_name, catalog, disk, git, staging
 from sandbox.plan.fences import Given, Survey, Surveyor
 from sandbox.plan.guard_table import Row, table_of
 from sandbox.plan.guards import Guard, Guards
@@ -58,6 +58,8 @@ class Files:
     made: set[str]
     # The secrets that the cell has met during the run and that were not there at launch.
     met: set[str] = field(default_factory=set)
+    # The frozen paths that it may change, because it is staged.
+    thawed: frozenset[str] = frozenset()
     entry: str | None = None
     # Whether a cell holds `table`. If none does, only what was there at launch is guarded.
     held_by_name: bool = False
@@ -171,6 +173,8 @@ def assemble(
     guards = _guards(grant, resolver, granted, surveyor, survey, parent)
     # What is about to be made will exist, so it can be fenced like the rest.
     fences = survey.fences + [fence for new in creates if (fence := guards.guard_at(new, WRITE))]
+    thawed = staging.thawed([*fences, *survey.absent], given)
+    fences = [fence for fence in fences if fence not in thawed] if thawed else fences
     fences += [freeze(path, p.SELF_GRANT) for path in redacted]
     fences += names.fences
     shows_project = _shows_project(grant, resolver, trees)
@@ -199,7 +203,7 @@ def assemble(
     made = parent.made if parent else set()
     table = table_of(guards)
     files = Files(view, granted, runtime, surveyor, survey, guards, table, creates, redacted, made)
-    files.shows_project = shows_project
+    files.shows_project, files.thawed = shows_project, frozenset(one.path for one in thawed)
     return files
 
 
@@ -252,6 +256,7 @@ def _guards(
         for one in granted
         if one.primitive in GUARDED and one.instance != ALL
     ]
+    lifts += staging.lifts(surveyor.given.staged)
     others = [*map(Guard.of, survey.elsewhere), *surveyor.usual.guards]
     others += catalog.NAMED + catalog.IN_GIT
     if resolver.zone:

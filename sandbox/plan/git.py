@@ -115,7 +115,7 @@ def would_run(entry: str, project: str, checked: Container[str]) -> Iterator[str
         yield from _detours(directory)
         for place in _with_worktrees(directory):
             for file in (f"{place}/config", f"{place}/config.worktree"):
-                yield from [file] if disk.mode_of(file) and not _is_inert(file, project) else []
+                yield from [file] if disk.mode_of(file) and not is_inert(file, project) else []
             hooks = f"{place}/hooks"
             yield from [hooks] if os.path.islink(hooks) else []
             yield from (one.path for one in disk.entries(hooks) if not one.name.endswith(".sample"))
@@ -168,7 +168,7 @@ def _symlinks(folder: str, *, deep: bool) -> Iterator[str]:
             waiting += [item.path for item in disk.entries(place)]
 
 
-def _is_inert(file: str, project: str) -> bool:
+def is_inert(file: str, project: str) -> bool:
     """Only what is written as git itself writes it is trusted to be read as git reads it."""
     text = disk.head(file, MAX_CONFIG)
     if os.path.islink(file) or len(text) != os.lstat(file).st_size:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
+from sandbox.base.staging import Staging
 from sandbox.gateway.routes import Routes
 from sandbox.grant.model import Grant
 from sandbox.linux.rights import READ, VISIBLE
@@ -57,6 +58,9 @@ class Invocation(NamedTuple):
     askable: Mapping[str, tuple[str, ...]] = {}
     # The variables that may lead to files: under a ceiling the launcher's, and not its client's.
     vouched: Mapping[str, str] = {}
+    stage: Staging | None = None
+    # The one path among `fences` that a stage may change.
+    packet_path: str | None = None
     packet: bytes = b"{}"
     presets: "tuple[Preset, ...]" = ()
 

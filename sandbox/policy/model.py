@@ -72,6 +72,7 @@ class Role(Document):
     deny: Paths = []
     read_only: Paths = []
     by_name: StrictBool = False
+    stage: StrictBool = False
     limits: Limits | None = None
     models: list[Name] | None = None
     variables: list[VariableName] | None = None

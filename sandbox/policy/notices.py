@@ -8,9 +8,11 @@ import os
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from sandbox.base import clock, diagnostics, paths
+from sandbox.base.staging import unstaged
 from sandbox.errors import Refused
 from sandbox.policy.model import Policy
 from sandbox.record.store import Store
@@ -57,7 +59,7 @@ def _send(
             note_undelivered(store, event, subject, f"{place}: {MAX_COURIERS} are on their way")
             continue
         try:
-            _dispatch(errand | target.model_dump(), details["project"])
+            unstaged(partial(_dispatch, errand | target.model_dump(), details["project"]))
         except (OSError, RuntimeError) as error:
             _couriers.release()
             note_undelivered(store, event, subject, f"{place}: {error}")

@@ -64,6 +64,7 @@ def ceiling_of(policy: Policy, name: str) -> Grant:
             files=frozenset(each for each in named if isinstance(each, FileInstance)),
             deny=tuple(role.deny),
             read_only=tuple(role.read_only),
+            staged=role.stage,
             by_name=frozenset(written_by(Grant(name, primitives)) if role.by_name else ()) - {ALL},
             env_pass=(ALL,) if role.variables is None else tuple(role.variables),
             limits=role.limits or Limits(),

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from sandbox.base import documents
+from sandbox.base.staging import unstaged
 from sandbox.errors import Refused, Unverified
 from sandbox.policy.activation import active_version
 from sandbox.policy.model import Policy
@@ -46,6 +47,10 @@ def from_document(document: Any, what: str) -> Source:
 
 
 def from_file(path: str) -> Source:
+    return unstaged(lambda: _from_real_file(path))
+
+
+def _from_real_file(path: str) -> Source:
     raw, path = documents.read(path, "policy"), os.path.abspath(path)
     source = _from_bytes(raw, path)
     document, packets = _with_packets(source, path)

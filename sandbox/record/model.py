@@ -196,6 +196,14 @@ class Answer(Part):
     signed: dict[str, Any]
 
 
+class Stage(Part):
+    """Where its writes to the project went. `digest` is of all that stage's changes, at its end."""
+
+    name: str
+    digest: str | None = None
+    changes: int | None = None
+
+
 class Child(Part):
     """A nested run, and the digest of its record's body."""
 
@@ -246,6 +254,7 @@ class Record(Part):
     trace: Trace
     terms: Terms
     governance: Governance
+    stage: Stage | None = None
     warnings: list[str] = []
     children: list[Child] = []
     servers: list[Server] = []

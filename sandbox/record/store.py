@@ -26,6 +26,7 @@ START = "start"
 RECORD = "record"
 PRUNE = "prune"
 CHECKPOINT = "checkpoint"
+STAGE = "stage"
 # The kinds that a prune may remove: a run's own entries, and running totals of spend.
 PRUNABLE = (START, RECORD, "ask", "spend")
 _ENTRIES_BETWEEN_INDEXING = 64

@@ -24,6 +24,7 @@ _TERMS = {
     "models": ("gained", "lost"),
     "limits": ("raised", "lowered"),
     "spawn": ("may start runs", "may no longer start runs"),
+    "stage": ("may write the project itself", "writes the project only in a stage"),
     "altitude": ("raised", "lowered"),
     "home": ("keeps this HOME between runs", "no longer kept"),
     "expires_at": ("later", "sooner"),

@@ -141,6 +141,9 @@ def _facts(record: Record, live: bool) -> Fields:
     for name, value in terms.limits.items():
         how = f", {isolation.limits[name]}" if name in isolation.limits else ""
         yield "limit", f"{name} {number(value)}{how}"
+    if stage := record.stage:
+        held = f": {count(stage.changes or 0, 'change')}, digest {stage.digest}"
+        yield "stage", stage.name + (held if stage.digest else "")
     yield "deny", _some(terms.deny)
     yield "read-only", _some(terms.read_only)
     yield "variables", _some(terms.variables)

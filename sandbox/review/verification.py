@@ -11,7 +11,7 @@ from sandbox.errors import Refused, Unverified
 from sandbox.record.envelope import digest, fingerprint, is_envelope, unseal
 from sandbox.record.model import Child
 from sandbox.record.state import state_folder
-from sandbox.record.store import PRUNE, Store
+from sandbox.record.store import PRUNE, STAGE, Store
 from sandbox.review import checkpoints, manifests, stored
 from sandbox.review.checkpoints import CHECKPOINT_SCHEMA
 from sandbox.review.sources import Found, find
@@ -104,6 +104,11 @@ class Verifier:
                 verdict.says = f"the chain is whole, with {store.check_chain():,} entries"
                 if pruned := self._pruned(store):
                     verdict.says += f", after {count(pruned, 'run')} pruned"
+                for entry in store.entries(STAGE):
+                    if not self._trust.believes(unseal(entry.payload, f"entry {entry.seq}")[1]):
+                        raise Unverified(
+                            f"entry {entry.seq} is signed by a key that is not trusted"
+                        )
             except Unverified as error:
                 verdict.problems.append(str(error).removeprefix(f"{store.path}: "))
             self._verdicts.append(verdict)

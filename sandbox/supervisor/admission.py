@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sandbox.base import clock, documents, paths
+from sandbox.base import clock, documents, paths, staging
 from sandbox.base.text import storable
 from sandbox.errors import Refused
 from sandbox.grant.excess import strength
@@ -121,8 +121,8 @@ class Admission:
         self._refuse_choices()
         if not disk.is_folder(self.project):
             raise Refused(f"--project: {self.project} is not a folder")
-        switch.refuse_if_held(state, self.project)
-        grant = self.resolver.resolve(self.packet.grant)
+        staging.unstaged(lambda: switch.refuse_if_held(state, self.project))
+        grant = replace(self.resolver.resolve(self.packet.grant), staged=self._is_staged())
         ask = Ask(
             grant=grant,
             packet_digest=self.packet.digest,
@@ -172,7 +172,9 @@ class Admission:
         asked, least = self.request.isolation, self.decision.grant.isolation
         if self._parent:
             asked = self._parent.plan.tier
-        elif asked == "auto" and least == "full":
+        elif staging.current and asked not in ("auto", "full"):
+            raise Refused(f"--stage: the {asked} tier has no overlay; leave --isolation out")
+        elif staging.current or (asked == "auto" and least == "full"):
             asked = "full"
         if "auto" not in (asked, least) and strength(asked) < strength(least):
             raise Refused(
@@ -205,6 +207,8 @@ class Admission:
             allow_weaker=request.allow_weaker or bool(parent),
             fences=self._fences(decision),
             askable=self.askable.offered if self.askable else {},
+            stage=staging.current,
+            packet_path=request.packet_path,
             presets=tuple(self._presets.values()),
             withheld=frozenset(one.env for one in credentials if one and one.env),
             vouched=os.environ if self._ceiling.binds else request.environ,
@@ -265,6 +269,7 @@ class Admission:
             "--observe": request.observe,
             "--ask": request.ask,
             "learn": request.learning,
+            f"--stage {request.stage}": request.stage is not None,
         }
         program = plan.setup.program
         passed = environment.passed(plan.grant, call.environ, call.withheld)
@@ -294,6 +299,17 @@ class Admission:
     def _resolve_role(self, role: Grant, root: str) -> Grant:
         path = self._ceiling.path or programs.trusted_path(self.request.environ, self.cwd)
         return role_resolver(self._home, path)(role, root)
+
+    def _is_staged(self) -> bool:
+        """A request for a stage never runs outside it."""
+        stage, asked = staging.current, self.request.stage
+        if self._parent and asked not in (None, stage and stage.name):
+            raise Refused("--stage: a nested run takes that from its parent; leave it out")
+        if asked is not None and not (
+            stage and (stage.name, stage.project) == (asked, self.project)
+        ):
+            raise Refused(f"--stage: this launcher is not in stage {asked} of {self.project}")
+        return stage is not None
 
     def _refuse_choices(self) -> None:
         request, parent, ceiling = self.request, self._parent, self._ceiling

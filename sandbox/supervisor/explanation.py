@@ -18,6 +18,7 @@ from sandbox.plan.private import shared_folder
 from sandbox.plan.reach import reach
 from sandbox.record.state import state_folder
 from sandbox.record.store import Store
+from sandbox.supervisor import staged
 from sandbox.supervisor.admission import Admission, Ceiling
 from sandbox.supervisor.pool import Pool
 from sandbox.supervisor.request import Request
@@ -25,6 +26,11 @@ from sandbox.supervisor.resources import home_folder
 
 
 def explain(request: Request) -> dict[str, Any]:
+    with staged.entering(request, Ceiling()) as request:
+        return _explained(request)
+
+
+def _explained(request: Request) -> dict[str, Any]:
     home, state = home_folder(), state_folder()
     admission = Admission(request, home, None, Ceiling())
     with ExitStack() as cleanup:
@@ -47,6 +53,7 @@ def explain(request: Request) -> dict[str, Any]:
         "reasons": (admission.decision or decision).reasons,
         "command": redact_command(setup.argv, secret_values(request.environ)),
         "presets": admission.presets,
+        "stage": request.stage,
         "needs": grant.needs,
         "held": list(plan.held),
         "exposure": None if needs is None else sorted(plan.held.keys() - needs),
@@ -103,6 +110,7 @@ def as_text(found: dict[str, Any]) -> str:
     sections = {
         "Command": [" ".join(found["command"])],
         "Presets": [f"{name}: {json.dumps(one)}" for name, one in found["presets"].items()],
+        "Stage": [found["stage"]] if found["stage"] else [],
         "Policy": found["reasons"],
         "Held": [f"{name:36}{instances}" for name, instances in held.items()],
         "Held and not needed": found["exposure"],

@@ -13,6 +13,8 @@ from sandbox.base.terminal import (
     stop_until_continued,
 )
 from sandbox.linux.cell import Cell
+from sandbox.supervisor import staged
+from sandbox.supervisor.admission import Ceiling
 from sandbox.supervisor.callers import Caller, End, Signal
 from sandbox.supervisor.request import Request, Result
 from sandbox.supervisor.supervisor import Supervisor
@@ -63,5 +65,9 @@ def _has_terminal() -> bool:
 
 def run_here(request: Request, early: Cell | None = None) -> Result:
     """Carries out one request with this process's own standard streams."""
-    with Supervisor(early=early) as supervisor, Foreground() as caller:
+    with (
+        staged.entering(request, Ceiling(), early) as request,
+        Supervisor(early=early if request.stage is None else None) as supervisor,
+        Foreground() as caller,
+    ):
         return supervisor.launch(request, [0, 1, 2, *request.streams], caller)

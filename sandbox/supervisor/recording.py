@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from sandbox.base import clock
+from sandbox.base import clock, staging
 from sandbox.base.text import storable
 from sandbox.grant import primitives as p
 from sandbox.grant.coverage import covers
@@ -92,6 +92,7 @@ def started(base: Record, plan: Plan, inherited: Reach) -> Record:
                 weaknesses=list(plan.weaknesses),
                 limits=limits.enforcement(plan),
             ),
+            "stage": model.Stage(name=staging.current.name) if staging.current else None,
             "held": list(plan.held),
             "inherited": sorted(inherited.held),
             "inherited_unknown": sorted(inherited.unknown),
@@ -175,7 +176,7 @@ def ended(start: Record, plan: Plan, outcome: Outcome, ending: Ending) -> Record
     found = after.breaches[:MAX_LISTED]
     exposed = [path for _, path in after.exposed]
     weaknesses += _some(_EXPOSED.format(path) for path in exposed)
-    if ending.traced and not usage.gap:
+    if ending.traced and not usage.gap and not start.stage:
         # An operator may put a hold in place during a run. Only the child's touch is a breach.
         found = [breach for breach in found if breach[1] != PROJECT_HOLD]
         found += [(p.SELF_GRANT, PROJECT_HOLD)] * usage.changed_hold

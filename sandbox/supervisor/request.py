@@ -44,6 +44,7 @@ class Request:
     learning: bool = False
     ask: bool = False
     ask_seconds: float | None = None
+    stage: str | None = None
     # The fragment of a packet that its granting flags stand for.
     more: bytes = b""
     presets: tuple[str, ...] = ()
@@ -82,6 +83,7 @@ def of_message(message: protocol.Message) -> Request:
             allow_weaker=message.has("allow-weaker"),
             ask=message.has("ask"),
             ask_seconds=_seconds(message) if message.has("ask-seconds") else None,
+            stage=message.text("stage").strip() if message.has("stage") else None,
             more=message.raw("more"),
             presets=tuple(message.texts("preset")),
         )

@@ -25,7 +25,7 @@ from sandbox.policy.decision import Decision
 from sandbox.record.certificates import Certifier, RunKey
 from sandbox.record.envelope import Envelope, digest
 from sandbox.record.model import Child, Outcome, Record
-from sandbox.supervisor import limits, narration, preparing, recording
+from sandbox.supervisor import limits, narration, preparing, recording, staged
 from sandbox.supervisor.admission import Admission, Ceiling, Parent
 from sandbox.supervisor.callers import Caller
 from sandbox.supervisor.live_reach import LiveReach
@@ -84,6 +84,7 @@ class Run:
         self.budget: Budget
         self.live: LiveReach
         self.monitor: Monitor
+        self._writing: staged.Writing
 
     @property
     def decision(self) -> Decision:
@@ -142,6 +143,8 @@ class Run:
     def _start(self, stdio: list[int], cleanup: ExitStack, teardown: ExitStack) -> Record:
         supervisor, admission, pool = self.supervisor, self._admission, self.supervisor.pool
         preparing.refuse_odd_streams(self._request.streams, stdio[3:])
+        if not self.parent:
+            admission.resolver.warnings += staged.recovered(supervisor.state, admission.project)
         decision = admission.decide(supervisor.state, supervisor.store)
         if self.parent:
             cleanup.enter_context(self.parent.nested.holding(self.nested))
@@ -172,6 +175,7 @@ class Run:
         gateway = self._gateway(cleanup)
         cleanup.callback(decision.release, supervisor.store, self.id)
 
+        self._writing = staged.Writing(plan, cleanup)
         start = None
         if plan.files.creates or plan.private.kept_home:
             # Nothing is made for a run that the policy or the store then refuses.
@@ -313,6 +317,7 @@ class Run:
         return Result(code, "", sealed, printable(reason))
 
     def _finish(self, record: Record) -> Result:
+        record = self._writing.ended(record)
         sealed, code = self.key.seal(record), record.outcome.exit_code or 0
         narration.ended(record, self._secrets)
         above = self.parent

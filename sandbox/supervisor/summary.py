@@ -39,6 +39,10 @@ def summary(record: Record, below: DeniedBelow | None = None) -> str:
     second += f"; {record.isolation.tier} tier"
     second += f"; exposed: {', '.join(record.exposure)}" if record.exposure else ""
     lines = [first, f"{second}; record {record.id}"]
+    if stage := record.stage:
+        held = "" if stage.changes is None else f" holds {stage.changes:,} change"
+        held += "s" * (stage.changes not in (None, 1))
+        lines.append(f"stage {stage.name}{held}: `sandbox stage show {stage.name}`")
     if observed := record.governance.observed:
         lines.append(f"observe mode: the grant was not enforced for {', '.join(observed)}")
     if active := record.governance.active_policy:

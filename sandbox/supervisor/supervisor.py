@@ -7,6 +7,7 @@ import struct
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from sandbox.base.shares import Share
 from sandbox.base.text import printable
@@ -19,6 +20,9 @@ from sandbox.supervisor.resources import Resources
 from sandbox.supervisor.run import REFUSED, Run
 from sandbox.wire import frames, protocol
 
+if TYPE_CHECKING:
+    from sandbox.supervisor.forking import Forker
+
 STALL_SECONDS = 10
 
 
@@ -26,6 +30,12 @@ class Supervisor(Resources):
     @cached_property
     def descriptors(self) -> Share:
         return shortages.all_descriptors()
+
+    @cached_property
+    def _forker(self) -> "Forker":
+        from sandbox.supervisor.forking import Forker
+
+        return Forker()
 
     def launch(self, request: Request, stdio: list[int], caller: Caller) -> Result:
         with Share(self.descriptors) as share, ExitStack() as later:
@@ -72,6 +82,13 @@ class Supervisor(Resources):
             if parent:
                 self.pool.keep_spare()
                 parent.nested.check_room()
+            elif request.stage is not None:
+                line = self._forker.hand_over(
+                    request, self.ceiling, self.state, [link.fileno(), *stdio]
+                )
+                let_go()
+                self._forker.wait_for(line, lambda: self.stopping)
+                return None
             return Run(self, self.serve_client, request, Client(link), parent, share).carry_out(
                 stdio, let_go, later
             )

@@ -10,7 +10,7 @@ from sandbox.base.globs import any_of
 from sandbox.grant import primitives as p
 from sandbox.grant.instances import ALL
 from sandbox.linux.rights import EXECUTE, READ, VISIBLE, WRITE
-from sandbox.plan import disk, programs
+from sandbox.plan import disk, programs, staging
 from sandbox.plan.files import holds_project, plain_primitive
 from sandbox.plan.model import Plan
 from sandbox.plan.mounting import TMP, is_own
@@ -229,6 +229,10 @@ class Recorder:
             is_new_file = right == WRITE and how == "in place" and not mode_at(self._plan, path)
             shown = resolver.shown(path)
             fix = {primitive: [{"file": shown} if is_new_file else shown]}
+        if fence and right != READ and path not in self._plan.files.redacted:
+            given, tier = self._plan.files.surveyor.given, self._plan.tier
+            staged = staging.hint(fence, given, resolver.project, tier)
+            hint = "; ".join(filter(None, (hint, staged))) or None
         if right == READ or "__pycache__" in path:
             is_secret = fence is not None and fence.primitive != p.SELF_GRANT
             routine = routine or self._is_habit(path, by_home=by_home, exactly=is_secret)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
+from sandbox.base.staging import unstaged
 from sandbox.errors import Refused
 from sandbox.gateway.services.model import Service
 
@@ -36,7 +37,7 @@ def load_secret(name: str, service: Service, environ: Mapping[str, str]) -> Secr
         path = credential.file
         if path.startswith("~"):
             path = (environ.get("HOME") or os.path.expanduser("~")) + path[1:]
-        source, value = f"the file {path}", _read(name, path).strip()
+        source, value = f"the file {path}", unstaged(lambda: _read(name, path)).strip()
     else:
         source, value = (
             f"the variable {credential.env}",

@@ -1,0 +1,285 @@
+"""`sandbox stage`."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from sandbox.base.text import printable, storable
+from sandbox.errors import Refused
+
+if TYPE_CHECKING:
+    from sandbox.stage.acts import Outcome
+    from sandbox.stage.kept import Stage
+    from sandbox.stage.listing import Item
+
+FINDING = 1
+_SHORT, _MOST_NAMED = 12, 50
+_PROJECT = "The project. The default is the working directory, or the nearest one above it."
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_reason = click.option("--reason", default="", help="Kept in the log.")
+
+
+def _of_a_stage(function: Callable[..., None]) -> Callable[..., None]:
+    project = click.option("--project", default=".", metavar="DIR", help=_PROJECT)
+    return click.argument("name")(project(_json(function)))
+
+
+@click.group("stage")
+def command() -> None:
+    """Review what `run --stage NAME` wrote, then apply, discard or undo it."""
+
+
+@command.command("list")
+@_json
+def list_(as_json: bool) -> None:
+    """List the stages of every project."""
+    from sandbox.review.words import columns, moment
+    from sandbox.stage import kept
+
+    found = []
+    for shelf in kept.shelves(_state()):
+        with _locked(shelf):
+            for folder in kept.on(shelf):
+                try:
+                    found.append(_about(_counted(kept.Stage(folder))))
+                except Refused as refusal:
+                    _tell(str(refusal))
+    if as_json:
+        click.echo(json.dumps(found, indent=1))
+    elif not found:
+        click.echo("No stages. `sandbox run --stage NAME` makes one.", err=True)
+    else:
+        rows = [("STAGE", "CHANGES", "CHANGED (UTC)", "STATE", "PROJECT")]
+        for one in found:
+            state = "in use" if one["in_use"] else "applied" if one["can_undo"] else "kept"
+            when = moment(one["changed_at"])
+            rows.append((one["name"], f"{one['changes']:,}", when, state, one["project"]))
+        click.echo("\n".join(columns(rows)))
+
+
+@command.command()
+@_of_a_stage
+@click.argument("named", nargs=-1, metavar="[PATH]...")
+@click.option("--patch", "as_patch", is_flag=True, help="Print a diff that `git apply` takes.")
+@click.option("--all", "unfolded", is_flag=True, help="Unfold ignored and generated folders.")
+def show(
+    name: str, named: tuple[str, ...], project: str, as_json: bool, as_patch: bool, unfolded: bool
+) -> None:
+    """List what a stage would change, guarded paths first."""
+    from sandbox.review.words import count
+    from sandbox.stage import acts, conflicts, listing
+    from sandbox.stage.changes import Scan
+    from sandbox.stage.guarded import guarded
+
+    if as_json and as_patch:
+        raise click.UsageError("give one of --json and --patch")
+    with _opened(name, project) as stage:
+        scan = Scan(stage)
+        changes = acts.chosen(stage, scan.changes, _absolute(stage, named))
+        items = listing.items(stage, changes, guarded(stage, changes))
+        clashes = conflicts.check(changes).conflicts
+    unfolded |= bool(named)
+    if as_patch:
+        _patch(stage, items, unfolded)
+    elif as_json:
+        listed = [listing.as_json(stage, item) for item in items]
+        about = _about(stage) | {"digest": scan.digest, "changes": listed}
+        click.echo(json.dumps(about | {"conflicts": _spelled(stage, clashes)}, indent=1))
+    else:
+        head = f"stage {stage.name} of {stage.project}: {count(len(changes), 'path')} to change"
+        lines = [f"{head}, digest {scan.digest[:_SHORT]}"]
+        lines += listing.lines(stage, items, unfolded=unfolded)
+        lines += ["Conflicts with the project:", *_some(stage, clashes)] if clashes else []
+        click.echo("\n".join(map(printable, lines)))
+
+
+@command.command()
+@_of_a_stage
+@click.argument("named", nargs=-1, metavar="[PATH]...")
+@click.option("--guarded", is_flag=True, help="Also land hooks, agents' settings and their like.")
+@click.option("--digest", metavar="HEX", help="Only if its digest still starts with this.")
+@_reason
+def apply(
+    name: str,
+    named: tuple[str, ...],
+    project: str,
+    as_json: bool,
+    guarded: bool,
+    digest: str | None,
+    reason: str,
+) -> None:
+    """Land a stage in the project: all of it, or the named paths.
+
+    On a conflict, or a guarded path without --guarded, it exits 1 and changes nothing.
+    """
+    from sandbox.stage import acts
+
+    if digest is not None and not (digest := digest.strip().lower()):
+        raise click.UsageError("--digest is empty; give the one that `stage show` prints")
+    with _opened(name, project) as stage:
+        paths = _absolute(stage, named)
+        outcome = acts.apply(stage, paths, with_guarded=guarded, digest=digest, reason=reason)
+    _report(stage, outcome, "applied", "the stage first touched them", as_json)
+
+
+@command.command()
+@_of_a_stage
+@_reason
+def undo(name: str, project: str, as_json: bool, reason: str) -> None:
+    """Take a stage's last apply back. If those files have changed since, it exits 1."""
+    from sandbox.stage import acts
+
+    with _opened(name, project) as stage:
+        outcome = acts.undo(stage, reason=reason)
+    _report(stage, outcome, "took back", "the apply", as_json)
+
+
+@command.command()
+@_of_a_stage
+@_reason
+def discard(name: str, project: str, as_json: bool, reason: str) -> None:
+    """Drop a stage, with what `undo` needs. The project stays as it is."""
+    from sandbox.record.acts import record_act
+    from sandbox.stage import acts, kept
+
+    state = _state()
+    folder = kept.find(state, name, os.path.realpath(project))
+    with _locked(os.path.dirname(folder)):
+        acts.discard(folder)
+    record_act(state, "discard", f"stage {name.strip()}", reason)
+    click.echo(json.dumps({"name": name.strip()}) if as_json else f"discarded stage {name.strip()}")
+
+
+def _state() -> str:
+    from sandbox.governance.operator import operator_state
+    from sandbox.linux import overlay
+
+    state = operator_state()
+    # A run may have left a folder that its own user cannot enter or write.
+    with suppress(Refused, OSError):
+        if os.geteuid():
+            overlay.own_user_namespace()
+    return state
+
+
+@contextmanager
+def _locked(shelf: str) -> Iterator[None]:
+    from sandbox.stage import journal, kept
+
+    with kept.locked(shelf):
+        for note in journal.recover(shelf):
+            _tell(note)
+        yield
+
+
+@contextmanager
+def _opened(name: str, project: str) -> Iterator["Stage"]:
+    from sandbox.stage import kept
+
+    folder = kept.find(_state(), name, os.path.realpath(project))
+    with _locked(os.path.dirname(folder)):
+        yield kept.Stage(folder)
+
+
+def _counted(stage: "Stage") -> "Stage":
+    """A run that is live, or whose launcher was killed, has not had its changes counted."""
+    from sandbox.stage.changes import Scan
+
+    if os.path.getsize(stage.log):
+        scan = Scan(stage)
+        stage.digest, stage.count = scan.digest, len(scan.changes)
+    return stage
+
+
+def _absolute(stage: "Stage", named: tuple[str, ...]) -> list[str]:
+    """A path starts in the working directory, or in the project if that lies elsewhere."""
+    from sandbox.base import paths
+
+    start = os.getcwd() if paths.within(os.getcwd(), stage.project) else stage.project
+    found = []
+    for path in (os.path.normpath(os.path.join(start, one)) for one in named):
+        # The caller may spell the project's own path through a symlink.
+        ways = (one for one in paths.ancestors(path) if os.path.realpath(one) == stage.project)
+        top = min(ways, key=len, default=None)
+        found.append(paths.join(stage.project, paths.relative(path, top)) if top else path)
+    return found
+
+
+def _about(stage: "Stage") -> dict[str, Any]:
+    from sandbox.stage.acts import can_undo
+
+    return {
+        "name": stage.name,
+        "project": storable(stage.project),
+        "changes": stage.count,
+        "digest": stage.digest,
+        "changed_at": stage.changed_at,
+        "in_use": bool(stage.members()),
+        "can_undo": can_undo(stage),
+    }
+
+
+def _patch(stage: "Stage", items: "list[Item]", unfolded: bool) -> None:
+    from sandbox.stage import patch
+
+    left_out, is_short = set(), False
+    for item in items:
+        if item.folded_in and not unfolded and patch.has_place(stage, item):
+            left_out.add(f"{stage.shown(item.folded_in)}/")
+            continue
+        try:
+            for part in patch.patch(stage, item, for_terminal=sys.stdout.isatty()):
+                sys.stdout.buffer.write(part.encode())
+        except Refused as refusal:
+            is_short = True
+            _tell(f"{stage.shown(item.path)} is left out: {refusal}")
+    sys.stdout.flush()
+    if left_out:
+        _tell(f"left out, unless you pass --all: {', '.join(sorted(left_out)[:_MOST_NAMED])}")
+    sys.exit(FINDING if is_short else 0)
+
+
+def _report(stage: "Stage", outcome: "Outcome", verb: str, since: str, as_json: bool) -> None:
+    from sandbox.review.words import count
+
+    lines = []
+    if outcome.conflicts:
+        lines += [f"these have changed since {since}:", *_some(stage, outcome.conflicts)]
+    if outcome.guarded:
+        lines += ["these are guarded; review them and pass --guarded, or name the other paths:"]
+        lines += _some(stage, dict.fromkeys(outcome.guarded, ""))
+    lines += [outcome.other] if outcome.other else []
+    if as_json:
+        told = {
+            "name": stage.name,
+            "landed": [storable(stage.shown(path)) for path in outcome.landed],
+            "conflicts": _spelled(stage, outcome.conflicts),
+            "guarded": [storable(stage.shown(path)) for path in outcome.guarded],
+            "left": outcome.left,
+        }
+        click.echo(json.dumps(told, indent=1))
+    elif not lines:
+        held = f"; the stage holds {count(outcome.left, 'change')}" if outcome.left else ""
+        click.echo(f"{verb} {count(len(outcome.landed), 'change')} of stage {stage.name}{held}")
+    if lines:
+        _tell(f"nothing was changed: {lines[0]}", *lines[1:])
+        sys.exit(FINDING)
+
+
+def _spelled(stage: "Stage", clashes: Mapping[str, str]) -> list[dict[str, str]]:
+    return [{"path": storable(stage.shown(path)), "why": why} for path, why in clashes.items()]
+
+
+def _some(stage: "Stage", notes: Mapping[str, str]) -> list[str]:
+    lines = [f"  {stage.shown(path)} {note}".rstrip() for path, note in notes.items()]
+    more = len(lines) - _MOST_NAMED
+    return lines[:_MOST_NAMED] + [f"  and {more:,} more; --json lists all"] * (more > 0)
+
+
+def _tell(*lines: str) -> None:
+    click.echo("sandbox: " + "\n".join(map(printable, lines)), err=True)

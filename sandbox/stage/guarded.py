@@ -1,0 +1,72 @@
+"""Which of a stage's changes could not have been made without one."""
+
+import os
+from collections.abc import Sequence
+
+from sandbox.base import paths
+from sandbox.linux.rights import VISIBLE
+from sandbox.plan import catalog, git
+from sandbox.plan.following import Follower
+from sandbox.plan.guards import Guards
+from sandbox.plan.staging import is_thawed
+from sandbox.stage.changes import Change, with_ancestors
+from sandbox.stage.kept import Stage
+
+
+def guarded(stage: Stage, changes: Sequence[Change]) -> set[str]:
+    """By their names, by what the stage's runs found frozen, and by what is frozen now."""
+    frozen = stage.frozen | _frozen_now(stage)
+    on_the_way = with_ancestors(frozen)
+    # A git directory outside the project need not be called `.git`.
+    in_git = [
+        guard._replace(folder=layer, pattern=guard.pattern[2:])
+        for layer in stage.layers
+        for guard in catalog.IN_GIT
+        if layer != stage.project
+    ]
+    rules = [guard for guard in (*catalog.NAMED, *catalog.IN_GIT, *in_git) if is_thawed(guard)]
+    guards = Guards(tuple(rules), stage.project)
+    found = set()
+    for change in changes:
+        path, before, after = change
+        name, inside = paths.name(path), stage.shown(path)
+        is_in_git = "/.git/" in f"/{inside}" or inside.startswith("/")
+        is_named = (is_in_git or catalog.has_guarded_name(inside)) and guards.refused(path)
+        is_frozen = is_named or not frozen.isdisjoint((path, *paths.ancestors(path)))
+        # A link on the way to a guarded name puts any file under that name.
+        leads_there = after.is_link and (
+            is_in_git or path in on_the_way or bool(catalog.GUARDED_INSIDE.get(name))
+        )
+        is_pointer = name == ".git" and (after.has_content or before.has_content)
+        if (
+            leads_there
+            or is_pointer
+            or (is_frozen and not (is_in_git and _is_inert(stage, change)))
+        ):
+            found.add(path)
+    return found
+
+
+def _is_inert(stage: Stage, change: Change) -> bool:
+    """Whether it is what `git init` makes."""
+    path, before, after = change
+    if before.mode:
+        return False
+    if after.is_folder or (path.endswith(".sample") and paths.name(paths.parent(path)) == "hooks"):
+        return True
+    return paths.name(path) == "config" and git.is_inert(stage.upper(path), stage.project)
+
+
+def _frozen_now(stage: Stage) -> set[str]:
+    """The places that need no search of the project."""
+    home = os.path.realpath(os.path.expanduser("~"))
+    moved = catalog.moves(os.environ, stage.project, home)
+    follower = Follower(stage.project, home, VISIBLE)
+    fixed = follower.fixed(catalog.of_host(home, stage.project, moved))[0]
+    in_git = follower.in_git((f"{stage.project}/.git",), catalog.git_configs(home, moved)).followed
+    return {
+        fence.path
+        for found in (fixed, in_git)
+        for fence in (*found.plain, *found.targets, *found.inner)
+        if is_thawed(fence) and any(paths.below(fence.path, layer) for layer in stage.layers)
+    }

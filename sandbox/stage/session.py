@@ -1,0 +1,222 @@
+"""A launcher's stay in a stage.
+
+The launcher itself enters the overlay, so that it plans, guards and digests the very files that
+its runs see. Launchers that use one stage at the same time share one mount.
+"""
+
+import errno
+import fcntl
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+
+from sandbox.base import paths, staging
+from sandbox.errors import Refused
+from sandbox.linux import overlay
+from sandbox.linux.cell import Cell, SetupFailed, remove_tree
+from sandbox.plan import git
+from sandbox.record.state import make_private_folder
+from sandbox.stage import changes, entries, kept, touches
+from sandbox.stage.kept import Stage
+
+_ELSEWHERE = "set SANDBOX_STATE_DIR to a folder"
+
+
+class Session:
+    """`notes` are for the user, and `is_used` says whether a run has started."""
+
+    def __init__(self, stage: Stage, notes: list[str]) -> None:
+        self._folder, self._shelf, self._log = stage.folder, paths.parent(stage.folder), stage.log
+        self.notes, self.is_used, self._running = notes, False, 0
+
+    def begin(self, frozen: Iterable[str], creates: Iterable[str]) -> None:
+        """`creates` are the paths that the launcher is about to make for the run."""
+        with kept.locked(self._shelf):
+            stage = Stage(self._folder)
+            if not stage.frozen.issuperset(frozen):
+                stage.frozen.update(frozen)
+                stage.save()
+            new = changes.with_ancestors(creates)
+            touches.note_absent(self._log, (path for path in new if not os.path.lexists(path)))
+            self.is_used, self._running = True, self._running + 1
+
+    def end(self) -> Stage:
+        """The stage, with the digest of what it holds now."""
+        with kept.locked(self._shelf):
+            stage, self._running = Stage(self._folder), self._running - 1
+            if os.path.getsize(self._log) or not stage.digest:
+                is_alone = not self._running and len(stage.members()) == 1
+                staging.unstaged(lambda: changes.Scan(stage).keep(is_alone=is_alone))
+            return stage
+
+
+current: Session | None = None
+
+
+@contextmanager
+def entered(state: str, project: str, name: str, cell: Cell | None = None) -> Iterator[None]:
+    """Needs a process with one thread. It takes over `cell`, an unused one. Raises Refused."""
+    global current
+    with ExitStack() as cleanup:
+        cleanup.callback(cell.close if cell else bool)
+        folder = f"{kept.shelf_of(state, project)}/{kept.checked_name(name)}"
+        with suppress(FileNotFoundError):
+            cleanup.callback(os.chdir, os.getcwd())
+        try:
+            current = _enter(state, project, folder, cell, cleanup)
+        except SetupFailed as failure:
+            raise Refused(
+                f"--stage: it needs an overlay, and this host lacks user namespaces "
+                f"({failure.step}: {failure.why}); `sandbox doctor` gives the fix"
+            ) from None
+        except OSError as error:
+            raise Refused(f"--stage: {error.filename or folder}: {error.strerror}") from None
+        try:
+            yield
+        finally:
+            cleanup.close()
+            current = None
+
+
+def _enter(state: str, project: str, folder: str, cell: Cell | None, cleanup: ExitStack) -> Session:
+    shelf, notes = paths.parent(folder), []
+    layers = Stage(folder).layers if kept.exists(folder) else _layers(state, project)
+    make_private_folder(state)
+    make_private_folder(shelf)
+    with kept.locked(shelf):
+        is_new = not kept.exists(folder)
+        if members := [] if is_new else Stage(folder).members():
+            _join(members)
+        else:
+            overlay.own_user_namespace(cell)
+            overlay.own_mounts()
+        outside = partial(overlay.outside, layers if members else ())
+        if os.path.exists(f"{shelf}/{kept.JOURNAL}"):
+            from sandbox.stage.journal import recover
+
+            notes = outside(lambda: recover(shelf))
+        if is_new:
+            cleanup.callback(_forget_if_unused, folder)
+        stage = _create(folder, project, layers) if is_new else Stage(folder)
+        if members:
+            cleanup.callback(overlay.leave, layers)
+        else:
+            _mount(stage, cleanup)
+        member = cleanup.enter_context(open(f"{folder}/members/{overlay.address()}", "wb"))  # noqa: SIM115
+        fcntl.flock(member, fcntl.LOCK_EX)
+        cleanup.callback(_withdraw, shelf, member.name)
+    os.chdir("/")
+    outside = partial(overlay.outside, layers)
+    staging.current = staging.Staging(stage.name, project, layers, stage.log, outside)
+    cleanup.callback(setattr, staging, "current", None)
+    return Session(stage, notes)
+
+
+def _withdraw(shelf: str, member: str) -> None:
+    """Under the lock, so that nobody joins a launcher that is leaving."""
+    with kept.locked(shelf), suppress(FileNotFoundError):
+        os.unlink(member)
+
+
+def _forget_if_unused(folder: str) -> None:
+    """A refused run, or `explain`, leaves no stage behind."""
+    with kept.locked(paths.parent(folder)):
+        if kept.exists(folder):
+            stage = Stage(folder)
+            if (current and current.is_used) or stage.digest or stage.members():
+                return
+            if os.path.getsize(stage.log):
+                return
+        remove_tree(folder)
+
+
+def _layers(state: str, project: str) -> tuple[str, ...]:
+    if not os.path.isdir(project):
+        raise Refused(f"--project: {project} is not a folder")
+    if paths.within(os.path.realpath(os.path.expanduser("~")), project):
+        raise Refused(
+            f"--stage: the project {project} is or contains the home folder; "
+            "start in the project's own folder, or pass --project"
+        )
+    layers = tuple(paths.outermost([project, *git.directories(project)]))
+    for layer in layers:
+        if paths.within(state, layer) or paths.within(layer, state):
+            raise Refused(f"--stage: it is kept in {state}; {_ELSEWHERE} outside {layer}")
+        found = os.stat(layer)
+        # Overlayfs copies no file whose owner or group the user namespace does not know.
+        if os.geteuid() and found.st_uid != os.geteuid():
+            raise Refused(f"--stage: {layer} is another user's; run as its owner, or as root")
+        if os.geteuid() and found.st_gid != os.getegid():
+            raise Refused(
+                f"--stage: the group of {layer} is not your current one; "
+                f"run `chgrp -R {os.getegid()}` on it, or change to its group with `newgrp`"
+            )
+    return layers
+
+
+def _join(members: list[str]) -> None:
+    for member in members:
+        with suppress(OSError):
+            return overlay.join(member)
+    raise Refused("--stage: a run that cannot be reached from here is using it; try again after it")
+
+
+def _create(folder: str, project: str, layers: tuple[str, ...]) -> Stage:
+    if os.path.lexists(folder):
+        remove_tree(folder)
+    stage = Stage(folder, {"project": project, "layers": layers})
+    for name in ("members", "upper", "work"):
+        os.makedirs(f"{folder}/{name}")
+    try:
+        # Without these, overlayfs mounts all the same, and then fails to replace a folder.
+        os.setxattr(folder, "user.sandbox", b"")
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        raise _unfit(folder, "it has no extended attributes") from None
+    for layer in layers:
+        entries.copy(layer, stage.upper(layer), keeps_setid=True)
+    touches.note_absent(stage.log, ())
+    stage.save()
+    return stage
+
+
+def _mount(stage: Stage, cleanup: ExitStack) -> None:
+    if os.path.getsize(stage.log):
+        # Its last launcher was killed, or did not end alone.
+        changes.Scan(stage).keep(is_alone=True)
+    if stage.idle:
+        changes.drop_idle(stage)
+    mounted: list[str] = []
+    cleanup.callback(overlay.leave, mounted)
+    for number, layer in enumerate(stage.layers):
+        entries.remove(work := f"{stage.folder}/work/{number}")
+        os.mkdir(work)
+        try:
+            overlay.mount(layer, stage.upper(layer), work)
+        except OSError as error:
+            raise _not_mounted(layer, stage.folder, error) from None
+        mounted.append(layer)
+
+
+def _not_mounted(layer: str, folder: str, error: OSError) -> Refused:
+    with open("/proc/self/mountinfo", "rb") as file:
+        escaped = [line.split()[4] for line in file]
+    for one in escaped:
+        place = os.fsdecode(re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), one))
+        if paths.below(place, layer):
+            return Refused(f"--stage: an overlay cannot cover the mount at {place}; unmount it")
+    if error.errno == errno.EINVAL:
+        return _unfit(folder, "overlayfs refuses it, as it does NFS and a container's own root")
+    return Refused(
+        f"--stage: this host mounts no overlay ({error.strerror}); it needs Linux 5.11 or later, "
+        "with the `overlay` module"
+    )
+
+
+def _unfit(folder: str, why: str) -> Refused:
+    return Refused(
+        f"--stage: {folder} cannot keep a stage: {why}; {_ELSEWHERE} on a local disk or a volume"
+    )
