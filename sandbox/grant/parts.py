@@ -122,7 +122,9 @@ def meets(one: str, other: str) -> bool:
 def inherited(asked: Iterable[str], offered: Sequence[str]) -> tuple[str, ...]:
     """Each part takes from the ceiling's the bounds that it leaves out, and their schemas."""
     bounds = [parse(instance) for instance in offered]
-    return tuple(dict.fromkeys(one for each in asked for one in _filled(each, bounds)))
+    is_counted = any(bound.calls is not None for bound in bounds)
+    parts = _joined(map(parse, asked)) if is_counted else map(parse, asked)
+    return tuple(dict.fromkeys(one.instance for part in parts for one in _filled(part, bounds)))
 
 
 def cut_to(used: Iterable[str], held: Iterable[str]) -> list[Part]:
@@ -153,11 +155,21 @@ def overdrawn(asked: Iterable[str], offered: Sequence[str]) -> Iterator[str]:
                 yield instance
 
 
-def _filled(instance: str, bounds: list[Part]) -> list[str]:
+def _joined(parts: Iterable[Part]) -> list[Part]:
+    """Those that differ only in their routes become one, so that they share what they inherit."""
+    found: dict[Part, Part] = {}
+    for part in parts:
+        key = part._replace(only=frozenset()) if part.only and part.calls is None else part
+        earlier = found.setdefault(key, part)
+        if part.only:
+            found[key] = part._replace(only=part.only.union(earlier.only or ()))
+    return list(found.values())
+
+
+def _filled(part: Part, bounds: list[Part]) -> list[Part]:
     """One that does not fit stays as it is, to be refused. So does the name of a whole service."""
-    part = parse(instance)
     if part == Part(part.service) or any(bound.covers(part) for bound in bounds):
-        return [instance]
+        return [part]
     found = []
     for bound in (one for one in bounds if one.service == part.service):
         only = bound.only if part.only is None else bound.among(part.only)
@@ -168,7 +180,7 @@ def _filled(instance: str, bounds: list[Part]) -> list[str]:
     has_all = {route for one in found for route in one.only or ()} >= (part.only or set())
     # Several parts would each have the calls that were asked for once.
     is_clear = len(found) == 1 or (len(found) > 1 and part.calls is None)
-    return [one.instance for one in found] if has_all and is_clear else [instance]
+    return found if has_all and is_clear else [part]
 
 
 def _routes(given: Any) -> frozenset[str]:

@@ -39,6 +39,7 @@ def decide_under_policy(ask: Ask, store: Store | None) -> Decision:
         end = datetime.fromisoformat(body["expires_at"])
         enforced = replace(enforced, expires_at=min(end, enforced.expires_at or end))
     reasons += _check_month(store, policy, grant)
+    reasons += servers.notes(policy.services, grant)
     project = servers.project_of(ruling.role, ask.project)
 
     return Decision(

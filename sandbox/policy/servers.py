@@ -1,12 +1,16 @@
 """Local MCP servers: where they run, and their code, which no run may change."""
 
+import json
 import os
+import shlex
 from collections.abc import Iterator, Mapping
 
 from sandbox.base import paths
 from sandbox.gateway.services.model import Service
 from sandbox.grant.model import Grant
+from sandbox.grant.primitives import SERVICE_PRIMITIVES
 from sandbox.plan import disk, programs
+from sandbox.record.envelope import is_envelope
 
 
 def project_of(role: Grant | None, project: str) -> str:
@@ -33,6 +37,14 @@ def code_of(services: Mapping[str, Service], project: str) -> Iterator[str]:
         )
         for path in (one for one in found if one and os.path.isfile(one)):
             yield from dict.fromkeys(map(_installation, (path, os.path.realpath(path))))
+
+
+def notes(services: Mapping[str, Service], grant: Grant) -> Iterator[str]:
+    """For `explain`: what the servers that a grant may call hold themselves."""
+    for name in dict.fromkeys(name for one in SERVICE_PRIMITIVES for name in grant.services(one)):
+        if isinstance(packet := services[name].packet, dict):
+            holds = json.dumps((packet["body"] if is_envelope(packet) else packet)["grant"])
+            yield f"{name} runs `{shlex.join(services[name].command or ())}`, which holds {holds}"
 
 
 def _installation(path: str) -> str:

@@ -91,6 +91,7 @@ def test_a_child_takes_over_what_it_leaves_out_and_adds_its_schema():
         mail(only=["read_*", "send"], where=[SHORT, ANA], calls=2)
     ]
     assert under(["mail"], parent) == under([parent], parent)
+    assert under([parent], mail(only=["send"]), mail(only=["read_*"])) == under([parent], True)
     two = [mail(only=["send"], where=ANA), mail(only=["read_*"])]
     assert under(two, mail(only=["send", "read_a"])) == [two[0], mail(only=["read_a"])]
 
@@ -102,7 +103,7 @@ def test_a_child_takes_over_what_it_leaves_out_and_adds_its_schema():
         [mail(only=["*"])],
         [mail(only=["send", "delete"])],
         [mail(calls=21)],
-        [mail(only=["send"]), mail(only=["read_a"])],
+        [mail(only=["send"], calls=20), mail(only=["read_a"])],
         [mail(calls=15, where=ANA), mail(calls=15, where=SHORT)],
         [{"service": "chat", "calls": 1}],
     ],

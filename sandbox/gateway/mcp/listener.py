@@ -2,7 +2,7 @@
 
 import re
 from contextlib import ExitStack, closing
-from http import HTTPStatus
+from http.client import responses
 from typing import Any
 
 import h11
@@ -241,8 +241,7 @@ class _Exchange:
     ) -> h11.Response:
         if session:
             headers = [*headers, (b"Mcp-Session-Id", self._mask.whole(session.encode("latin-1")))]
-        reason = next((one.phrase for one in HTTPStatus if one == status), "")
-        return h11.Response(status_code=status, headers=headers, reason=reason)
+        return h11.Response(status_code=status, headers=headers, reason=responses.get(status, ""))
 
 
 def _status_of(answer: Message) -> str:

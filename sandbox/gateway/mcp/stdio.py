@@ -24,7 +24,8 @@ Message = dict[str, Any]
 URLS = "mcp-services.json"
 _VERSION = "io.modelcontextprotocol/protocolVersion"
 _HANDSHAKE_VERSION = "2025-11-25"
-_MAX_RESUMPTIONS = 20
+# Each request in flight takes one of the run's connections to the gateway.
+_MAX_WAITING = 128
 _USAGE = "usage: sandbox mcp SERVICE [--pins]"
 
 
@@ -78,13 +79,15 @@ class Bridge:
             thread = threading.Thread(target=self._relay, args=(message, link), daemon=True)
             self._waiting[thread] = message, link
             thread.start()
+            while len(self._waiting) >= _MAX_WAITING:
+                time.sleep(0.005)
         if method == "notifications/initialized":
             threading.Thread(target=self._listen, daemon=True).start()
 
     def close(self) -> None:
         """Waits for the answers that are still due, and ends the session."""
         for thread, (message, _) in list(self._waiting.items()):
-            if message["method"] != "subscriptions/listen":
+            if message["method"] != "subscriptions/listen" and not message.get("cancelled"):
                 thread.join()
         self._is_closed = True
         with suppress(OSError, HTTPException):
@@ -114,7 +117,7 @@ class Bridge:
     def _relay(self, message: Message, link: HTTPConnection) -> None:
         stream, is_answered, why = _Stream(), False, "the stream ended without an answer"
         try:
-            for _ in range(_MAX_RESUMPTIONS):
+            while not message.get("cancelled"):
                 reply = link.getresponse()
                 if session := reply.getheader("Mcp-Session-Id"):
                     self._headers = self._headers | {"Mcp-Session-Id": session}
@@ -142,12 +145,12 @@ class Bridge:
             self._deliver(data)
             return False
         if "method" in request and "id" not in request:
-            print(answer.get("error", {}).get("message", status), file=sys.stderr)
+            print(_member(answer, "error").get("message", status), file=sys.stderr)
             return True
         if answer.get("id") is None and "method" in request:
             data = json.dumps(answer | {"id": request["id"]}).encode()
         if request.get("method") == "initialize" and "result" in answer:
-            version = str(answer["result"].get("protocolVersion"))
+            version = str(_member(answer, "result").get("protocolVersion"))
             self._headers = self._headers | {"MCP-Protocol-Version": version}
         self._deliver(data)
         return True
@@ -166,11 +169,11 @@ class Bridge:
 
     def _hang_up_on(self, notice: Message) -> bool:
         """Whether that is all there is to do: without a handshake, it is how one cancels."""
-        wanted = (notice.get("params") or {}).get("requestId")
+        wanted = _member(notice, "params").get("requestId")
         for message, link in list(self._waiting.values()):
             if message["id"] == wanted:
                 message["cancelled"] = True
-                if _VERSION in ((message.get("params") or {}).get("_meta") or {}):
+                if _VERSION in _member(_member(message, "params"), "_meta"):
                     with suppress(OSError, AttributeError):
                         link.sock.shutdown(socket.SHUT_RDWR)
         return "MCP-Protocol-Version" not in self._headers
@@ -202,6 +205,10 @@ def _parsed(line: bytes) -> Message:
         if isinstance(message := json.loads(line), dict):
             return message
     return {}
+
+
+def _member(message: Message, key: str) -> Message:
+    return value if isinstance(value := message.get(key), dict) else {}
 
 
 def serve(url: str) -> None:
