@@ -25,7 +25,9 @@ ANSWER = """
 const answer = text => JSON.stringify({
   jsonrpc: '2.0', id: JSON.parse(text).id, result: { content: [{ type: 'text', text: 'ok' }] } });
 """
-ON_STDIO = "require('readline').createInterface(process.stdin).on('line', l => console.log(answer(l)))"
+ON_STDIO = (
+    "require('readline').createInterface(process.stdin).on('line', l => console.log(answer(l)))"
+)
 ON_HTTP = """
 const server = require('http').createServer((request, reply) => {
   let body = '';
@@ -77,7 +79,10 @@ def median_ms(call: Callable[[], bytes], expected: bytes = b'"ok"', times: int =
 
 
 def outside(origin: str) -> dict[str, float]:
-    plain, piped = median_ms(over_http(f"{origin}/json")), median_ms(over_stdio(NODE, "-e", ANSWER + ON_STDIO))
+    plain, piped = (
+        median_ms(over_http(f"{origin}/json")),
+        median_ms(over_stdio(NODE, "-e", ANSWER + ON_STDIO)),
+    )
     return {
         "remote, JSON": plain,
         "remote, event stream": median_ms(over_http(f"{origin}/stream")),
@@ -109,7 +114,9 @@ def confined(folder: Path, origin: str) -> dict[str, float]:
         service |= {"kind": "mcp", "permits": {SEND: ["send"]}, "credential": {"env": "KEY"}}
     part = {"service": "part", "only": ["send"], "where": WHERE, "calls": CALLS}
     (folder / "policy.json").write_text(json.dumps({"services": services}))
-    (folder / "task.json").write_text(json.dumps({"grant": {SEND: ["json", "stream", "local", part]}}))
+    (folder / "task.json").write_text(
+        json.dumps({"grant": {SEND: ["json", "stream", "local", part]}})
+    )
     command = [str(Path(sys.executable).with_name("sandbox")), "run", "--quiet"]
     command += ["--policy", "policy.json", "--packet", "task.json"]
     command += ["--", sys.executable, os.path.abspath(__file__), "inside"]

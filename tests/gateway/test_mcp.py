@@ -140,6 +140,19 @@ def test_the_server_s_own_requests_are_judged(mail):
     assert heard("sampling/createMessage") == [None]
     assert site.seen[-1].json["id"] == "q" and "denied" in site.seen[-1].json["error"]["message"]
     assert [target for _, target, *_ in gate.denials()] == ["mail: sampling/createMessage"]
+    assert ("elicitation/create", "asked") in [
+        (one.route, one.status) for one in gate.close().calls
+    ]
+
+
+def test_a_call_that_reaches_no_server_is_not_counted(mail):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/mcp"
+        gate, _ = mail({SEND: [{"service": "mail", "calls": 1}]}, url=url)
+        for _ in range(2):
+            assert "cannot reach" in ask(gate, "tools/call", name="send")["error"]["message"]
+    assert gate.spend()[0] == 0
 
 
 def test_a_resumed_stream_is_screened_too_and_no_secret_comes_back(mail):

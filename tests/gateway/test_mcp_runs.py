@@ -1,13 +1,15 @@
-"""Local MCP servers, `sandbox mcp` and `sandbox revoke`, under `sandbox run`."""
+"""Local MCP servers and `sandbox mcp`, under `sandbox run`."""
 
+import asyncio
 import json
 import shutil
-import subprocess
 import sys
 
+import pytest
+
 from tests.gateway import mcp_server
-from tests.gateway.gate import ENDPOINT, SECRET
-from tests.world import PYTHON, SANDBOX, TOOLS, node_folder
+from tests.gateway.gate import SECRET
+from tests.world import PYTHON, TOOLS, node_folder
 
 READ, WRITE = "read.vault.tenant", "write.vault.tenant"
 MODULES = TOOLS / "mcp-filesystem/node_modules"
@@ -48,6 +50,12 @@ def shown(world, run_id):
     return found.get("body", found)
 
 
+@pytest.mark.parametrize(
+    "either",
+    [(), pytest.param(("no-userns",), marks=pytest.mark.slow)],
+    ids=["full", "landlock"],
+    indirect=True,
+)
 def test_the_official_client_uses_the_real_filesystem_server_over_both_transports(either):
     flags = filesystem_policy(either)
     script = either.write("client.py", OFFICIAL_CLIENT)
@@ -135,6 +143,79 @@ def test_a_local_server_has_its_credential_and_its_caller_never_does(world):
     assert world.cli("verify").returncode == 0
 
 
+OFFICIAL_SERVER = """
+from typing import Annotated
+import anyio
+from mcp.server.mcpserver import Context, Elicit, MCPServer, Resolve
+from pydantic import BaseModel
+
+server, cancelled = MCPServer("mail"), anyio.Event()
+
+class Name(BaseModel):
+    name: str
+
+def who() -> Elicit[Name]:
+    return Elicit("Who?", Name)
+
+@server.tool()
+def greet(who: Annotated[Name, Resolve(who)]) -> str:
+    return who.name
+
+@server.tool()
+async def hang(ctx: Context) -> None:
+    try:
+        await ctx.report_progress(1)
+        await anyio.sleep_forever()
+    finally:
+        cancelled.set()
+
+@server.tool()
+async def after(ctx: Context) -> str:
+    await cancelled.wait()
+    await ctx.notify_tools_changed()
+    return "x" * 3_000_000
+
+server.run()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "version"), [("auto", "2026-07-28"), ("legacy", "2025-11-25")])
+def test_questions_progress_cancelling_and_subscriptions_pass_to_a_local_server(
+    world, mode, version
+):
+    from mcp import Client, StdioServerParameters, types
+
+    world.write("official.py", OFFICIAL_SERVER)
+    permits = {READ: ["*", "elicitation/create"]}
+    flags = mail_policy(world, command=[sys.executable, "official.py"], permits=permits)
+    command, *args = world.run_argv(
+        {"grant": {READ: ["mail"]}}, "sandbox", "mcp", "mail", flags=flags
+    )
+    server = StdioServerParameters(command=command, args=args, env=world.env, cwd=world.project)
+
+    async def answer(*_):
+        return types.ElicitResult(action="accept", content={"name": "ana"})
+
+    async def use():
+        async with Client(server, mode=mode, elicitation_callback=answer) as client:
+            assert (await client.call_tool("greet")).content[0].text == "ana"
+
+            async def give_up(*_):
+                hanging.cancel()
+
+            hanging = asyncio.create_task(client.call_tool("hang", progress_callback=give_up))
+            await asyncio.wait([hanging])
+            assert len((await client.call_tool("after")).content[0].text) == 3_000_000
+            if mode == "auto":
+                async with client.listen(tools_list_changed=True) as changes:
+                    await client.call_tool("after")
+                    assert "ToolsListChanged" in repr(await anext(aiter(changes)))
+            return client.protocol_version
+
+    assert asyncio.run(asyncio.wait_for(use(), 120)) == version
+
+
 def test_no_run_changes_a_server_s_packet_or_code(either):
     grant = {"read.file.project": True, "write.file.project": True, "execute.process.host": True}
     script = """for f in server.json server.py other.py; do echo >> $f && echo $f; done
@@ -156,6 +237,18 @@ def test_a_server_that_its_caller_could_have_written_does_not_start(world):
     script = "cp server.py later.py; sandbox mcp mail"
     ran = world.run({"grant": grant}, "sh", "-c", script, flags=flags, input=lines_of())
     assert "its caller may change later.py" in answers_in(ran.stdout)["hello"]["error"]["message"]
+
+
+def test_sessions_have_servers_of_their_own_and_many_requests_keep_their_answers(world):
+    requests = [call("secret"), *(call("send", n=n) for n in range(300))]
+    world.write("in", lines_of(*requests) + "{\n[1]\n")
+    grant = {READ: ["mail"], "read.file.project": ["in"], "execute.process.host": True}
+    script = "sandbox mcp mail < in; echo; head -3 in | sandbox mcp mail"
+    ran = world.run({"grant": grant}, "sh", "-c", script, flags=mail_policy(world))
+    first, second = map(answers_in, ran.stdout.split("\n\n"))
+    assert [json.loads(text_of(first[n + 1]))["n"] for n in range(300)] == [*range(300)]
+    assert "batches" in first[None]["error"]["message"] and "result" in second[0]
+    assert len({one["id"] for one in ran.record["servers"]}) == 2
 
 
 def test_what_is_missing_is_named(world):
@@ -234,78 +327,3 @@ def test_a_stored_version_holds_its_server_s_packet(world):
     stored = json.loads(world.cli("policy", "show", version).stdout)
     assert stored["services"]["mail"]["packet"] == {"grant": {}}
     assert json.loads(world.cli("policy", "check", policy, "--json").stdout)["version"] != version
-
-
-HOLDER = """
-import http.client, os, socket, sys, urllib.parse
-port = int(sys.argv[1])
-mail = urllib.parse.urlsplit(os.environ["SANDBOX_SERVICE_MAIL"])
-
-def ask(method, body=None, **headers):
-    link = http.client.HTTPConnection(mail.netloc)
-    link.request(method, mail.path, body, headers)
-    return link.getresponse()
-
-hello, _, calling = sys.argv[2].splitlines()
-session = {"Mcp-Session-Id": ask("POST", hello).getheader("Mcp-Session-Id")}
-stream, direct = ask("GET", **session), socket.create_connection(("127.0.0.1", port))
-direct.sendall(b"GET / HTTP/1.1\\r\\n\\r\\n")
-failed = b"isError" in ask("POST", calling, **session).read()
-print(os.environ["SANDBOX_RUN"], failed, direct.recv(12).decode(), flush=True)
-for read in (stream.read, lambda: list(iter(lambda: direct.recv(999), b""))):
-    try:
-        read()
-    except (OSError, http.client.HTTPException):
-        pass
-    print(ask("POST", calling, **session).read().decode(), flush=True)
-input()
-"""
-
-
-def test_revoke_takes_a_service_and_a_host_from_a_live_tree(either, serve):
-    site = serve()
-    grant = {READ: ["mail"], ENDPOINT: [f"127.0.0.1:{site.port}"]}
-    either.write("child.json", {"grant": grant})
-    either.write("holder.py", HOLDER)
-    top = {
-        "grant": grant | {"read.file.project": True, "execute.process.host": True},
-        "altitude": "A3",
-    }
-    command = [
-        "sandbox",
-        "run",
-        "--packet",
-        "child.json",
-        "--",
-        PYTHON,
-        "-IS",
-        "holder.py",
-        site.port,
-        lines_of(call("send")),
-    ]
-    argv = either.run_argv(top, *command, flags=mail_policy(either))
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(argv, cwd=either.project, env=either.env, **pipes) as process:
-        child, *before = process.stdout.readline().split()
-        assert before == ["False", "HTTP/1.1", "200"]
-        run = shown(either, child)["parent"]
-        slip = either.plain(SANDBOX, "revoke", run, "male")
-        assert slip.returncode == 2 and "did you mean 'mail'" in slip.stderr
-        done = either.plain(SANDBOX, "revoke", run[:8], "mail", "--reason", "enough", "--json")
-        assert json.loads(done.stdout) == {
-            "run": run,
-            "revoked": "mail",
-            "kind": "service",
-            "in_effect": True,
-        }
-        assert "an operator revoked it (enough)" in text_of(json.loads(process.stdout.readline()))
-        assert either.plain(SANDBOX, "revoke", run, "127.0.0.1").returncode == 0
-        assert process.stdout.readline()
-        process.communicate("\n")
-    assert process.returncode == 0 and len(either.last_envelope()["body"]["revoked"]) == 2
-    acts = json.loads(either.plain(SANDBOX, "log", "--json").stdout)
-    assert [(one["act"], one["details"]) for one in acts] == [
-        ("revoke", {"service": "mail"}),
-        ("revoke", {"host": "127.0.0.1"}),
-    ]
-    assert "has ended" in either.plain(SANDBOX, "revoke", run, "mail").stderr

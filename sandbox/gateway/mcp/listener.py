@@ -14,6 +14,7 @@ from sandbox.gateway.mcp.messages import Malformed, Message, Reply, Sending, mem
 from sandbox.gateway.mcp.remote import RemoteServer
 from sandbox.gateway.mcp.screen import Screen
 from sandbox.gateway.mcp.tools import Tools
+from sandbox.gateway.metering.meter import Charge
 from sandbox.gateway.problems import Problem
 from sandbox.gateway.service_listener import UNANSWERED, ServiceListener
 from sandbox.gateway.services.permits import Permit
@@ -59,6 +60,7 @@ class _Exchange:
         self._mask = service.listener.mask()
         self._message: Message | None = None
         self._permit: Permit | None = None
+        self._charge: Charge | None = None
         self._session = dict(request.headers).get(b"mcp-session-id", b"").decode("latin-1") or None
         self._is_answered = False
 
@@ -78,20 +80,18 @@ class _Exchange:
         if message and service.screen.is_unheard(message):
             await self._send_whole(202, None)
             return
-        charge = None
         if message and (target := service.screen.outward(message)):
             permit = self._permit = await permits.admit(MCP, target, self._arguments)
             afterwards.callback(permits.settle, permit)
             await self._check_definition(message)
             meter = self._listener.meter
-            charge = await meter.reserve_request(permit.primitive, self._client.link.has_left)
-            afterwards.callback(meter.settle, charge)
-            charge.sent, permit.status = True, UNANSWERED
+            self._charge = await meter.reserve_request(permit.primitive, self._client.link.has_left)
+            afterwards.callback(meter.settle, self._charge)
         else:
             await permits.greet()
         with closing(await self._send(self._request.method.decode(), message)) as reply:
-            if charge and self._permit:
-                charge.status = reply.status
+            if self._charge and self._permit:
+                self._charge.status = reply.status
                 self._permit.status = UNANSWERED if reply.status == 200 else str(reply.status)
             await (self._pass_stream(reply) if reply.is_stream else self._pass_whole(reply))
 
@@ -160,8 +160,12 @@ class _Exchange:
                 (b"mcp-protocol-version", version.encode()),
                 *self._service.tools.headers(message),
             ]
-        sending = Sending(method, message, self._session, headers)
+        sending = Sending(method, message, self._session, headers, self._note_sent)
         return await self._service.server.send(sending, self._client, self._tally())
+
+    def _note_sent(self) -> None:
+        if self._charge and self._permit and not self._charge.sent:
+            self._charge.sent, self._permit.status = True, UNANSWERED
 
     def _tally(self) -> Tally:
         listener = self._listener

@@ -111,6 +111,7 @@ class LocalServer:
             raise Problem(404, "this session has ended; send `initialize` again")
         process = self._processes[session] = self._process(session, tally)
         process.is_shared, process.tally = session is None, tally
+        sending.on_leaving()
         if sending.method == "GET":
             return process.listen(client.link)
         if message is None:

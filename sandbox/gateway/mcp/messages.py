@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from sandbox.base import documents
@@ -31,12 +32,16 @@ class Malformed(Problem):
 
 
 class Sending(NamedTuple):
-    """One HTTP request on its way to a server. Only a POST has a message."""
+    """One HTTP request on its way to a server. Only a POST has a message.
+
+    `on_leaving` is called once there is a server to take it.
+    """
 
     method: str
     message: Message | None
     session: str | None
     headers: Headers
+    on_leaving: Callable[[], None]
 
 
 class Event(NamedTuple):

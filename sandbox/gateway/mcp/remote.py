@@ -42,6 +42,7 @@ class RemoteServer:
                 (b"Content-Length", b"%d" % len(body)),
             ]
         upstream = await self._connected(client, tally)
+        sending.on_leaving()
         try:
             path = self._listener.service.base_path
             head = await upstream.ask(

@@ -104,9 +104,9 @@ class Screen:
         result = member(message, "result")
         try:
             for asked in member(result, "inputRequests").values():
-                self._require(str(member(asked).get("method")))
+                self._let_ask(str(member(asked).get("method"))[: messages.MAX_NAME])
             if member(message, "error").get("code") == _URL_ELICITATION_REQUIRED:
-                self._require("elicitation/create")
+                self._let_ask("elicitation/create")
         except Problem as denial:
             return messages.error(message.get("id"), messages.METHOD_NOT_FOUND, str(denial))
         for name, methods in SERVER_CAPABILITIES.items() if "capabilities" in result else ():
@@ -123,7 +123,7 @@ class Screen:
         method = str(message["method"])[: messages.MAX_NAME]
         if method not in FREE_FOR_SERVER:
             if "id" in message:
-                self._require(method)
+                self._let_ask(method)
             elif not self._holds(NOTIFICATIONS.get(method, method)):
                 return None
         return {
@@ -137,6 +137,10 @@ class Screen:
 
     def _holds(self, method: str) -> bool:
         return self._permits.holds(_method(method))
+
+    def _let_ask(self, method: str) -> None:
+        self._require(method)
+        self._permits.note_asked(_method(method))
 
     def _require(self, method: str) -> None:
         if not self._holds(method):

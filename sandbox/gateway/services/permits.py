@@ -137,6 +137,13 @@ class Permits:
             for held in self._reaching(requests, self._permitting(requests))
         )
 
+    def note_asked(self, target: Target) -> None:
+        """For a server's own request on a route that the run holds. It counts against nothing."""
+        requests = [(MCP, target)]
+        held = self._reaching(requests, self._permitting(requests))[0]
+        used = held.part._replace(only=frozenset([_tool(target)]))
+        self.settle(Permit(held.primitive, _tool(target), used.instance, [], "asked"))
+
     def lack(self, method: str, target: Target) -> Problem:
         """Notes a denial of a route that the run does not hold."""
         relative, shown = target.below(self._base) or target, self._shown(method, target)
