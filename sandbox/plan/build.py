@@ -76,7 +76,9 @@ def build(
     holds = held.held(grant, files, resolver, passed)
     settings = Settings(call, resolver, own, files, parent).carry(grant)
     holds[p.SELF] |= settings.listed | {f"fd:{number}" for number in call.streams}
-    env = _variables(grant, call, host, own, files, routes, passed | settings.env)
+    env = _variables(
+        grant, call, host, own, files, routes, settings.defaults | passed | settings.env
+    )
     env["PWD"] = spellings.working_directory(call, resolver)
     spellings.keep_links(call, env, resolver, files.view)
     assets = {**routes.files, env["SANDBOX_PACKET"]: call.packet}

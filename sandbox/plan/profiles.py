@@ -15,8 +15,13 @@ from sandbox.plan import disk
 MAX_BYTES = 2**18
 _LISTS = (
     "programs", "markers", "roots", "read", "helpers", "settings", "starts", "routine", "variables",
+    "needless",
 )  # fmt: skip
-_STARTS = {"read": ("/", "~/", "{prefix}"), "roots": ("/", "~/", "$"), "settings": ("/", "~/")}
+_STARTS = {
+    "read": ("/", "~/", "{root}", "{prefix}"),
+    "roots": ("/", "~/", "$"),
+    "settings": ("/", "~/"),
+}
 _MAX_LEVELS = 8
 
 
@@ -37,6 +42,7 @@ class Profile:
     helpers: list[str] = field(default_factory=list)
     starts: list[str] = field(default_factory=list)
     routine: list[str] = field(default_factory=list)
+    needless: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     script: dict[str, list[str]] | None = None
 

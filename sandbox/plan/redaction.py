@@ -28,10 +28,14 @@ def holds_secret(text: str) -> bool:
     )
 
 
+def without_logins(content: bytes) -> bytes:
+    return re.sub(_WEB_LOGIN, b"", content)
+
+
 def redacted(path: str) -> bytes | None:
     """The file without its tokens, or None if it holds none."""
     content = disk.head(path, _MAX_BYTES)
-    clean = re.sub(_WEB_LOGIN, b"", content) if content else content
+    clean = without_logins(content) if content else content
     if path.endswith(".xml"):
         clean = re.sub(_SECRET_ELEMENT, lambda found: found[1] or b"", clean)
     elif content:

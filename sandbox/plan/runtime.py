@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from sandbox.base import paths
-from sandbox.base.globs import any_of, is_glob
+from sandbox.base.globs import any_of, is_among, is_glob, split_glob
 from sandbox.grant.instances import ALL
 from sandbox.grant.primitives import EXECUTE as EXECUTE_HOST
 from sandbox.grant.primitives import SELF
@@ -57,8 +57,7 @@ def is_system(path: str) -> bool:
 def _system_places(entry: str) -> tuple[tuple[str, ...], dict[str, str]]:
     """The system's layout is taken to last as long as a launcher does."""
     links: dict[str, str] = {}
-    folder, pattern = os.path.split(entry)
-    found = disk.matches(folder, pattern) if is_glob(entry) else [entry]
+    found = disk.matches(*split_glob(entry)) if is_glob(entry) else [entry]
     return tuple(disk.follow(path, links) for path in found if os.path.exists(path)), links
 
 
@@ -163,6 +162,9 @@ class Runtime:
         written = dict.fromkeys(one for each in self.profiles.values() for one in each.routine)
         named = [disk.follow(place, {}) for one in written for place in places.get(one, ())]
         return (*(one for one in written if one not in places), *map(glob.escape, named))
+
+    def does_without(self, target: str) -> bool:
+        return any(is_among(target, profile.needless) for profile in self.profiles.values())
 
     def profiles_of(self, program: str) -> Sequence[Profile]:
         return matching(self._all, paths.name(program), paths.name(os.path.realpath(program)))
@@ -320,6 +322,8 @@ class Runtime:
             self._seen.add((profile, primitive))
             for root in self._installs.at_roots(profile):
                 self._apply(profile, root, primitive)
+                if "{root}" in profile.read:
+                    self.add_readable(root)
         if profile.name not in self.profiles:
             self.profiles[profile.name] = profile
             self._settings(profile)
@@ -328,7 +332,7 @@ class Runtime:
                 self.env[name] = value.replace("{prefix}", prefix or "")
         if prefix and not profile.guess:
             self._lend(prefix, prefix)
-        wanted = [(entry, READ, SELF) for entry in profile.read]
+        wanted = [(entry, READ, SELF) for entry in profile.read if entry != "{root}"]
         for entry, rights, under in wanted + [
             (e, READ | EXECUTE, primitive) for e in profile.helpers
         ]:

@@ -3,8 +3,10 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from sandbox.base import paths
+from sandbox.base.globs import is_among
 from sandbox.base.tables import table
 from sandbox.grant import primitives as p
 from sandbox.grant.instances import VARIABLE
@@ -15,7 +17,7 @@ from sandbox.plan.files import Files
 from sandbox.plan.git_settings import Setting, is_kind
 from sandbox.plan.model import Invocation, Plan
 from sandbox.plan.private import Private
-from sandbox.plan.redaction import holds_secret
+from sandbox.plan.redaction import holds_secret, without_logins
 from sandbox.plan.resolve import Resolver
 from sandbox.plan.runtime import Copy
 
@@ -39,6 +41,17 @@ def _time_zone(content: bytes) -> bytes:
     return content if content.startswith(b"TZif") else b""
 
 
+def _excerpt(keys: list[str], content: bytes) -> bytes:
+    """Those entries of an INI file, without any login in their URLs."""
+    kept = []
+    for entry in re.findall(r"(?m)^\S.*(?:\n[ \t]+\S.*)*", content.decode("utf-8-sig", "replace")):
+        key = entry.partition("=")[0].strip().lower().replace("_", "-").removesuffix("[]")
+        entry = without_logins(entry.encode()).decode()
+        if entry.startswith("[") or (is_among(key, keys) and not holds_secret(entry)):
+            kept.append(f"{entry}\n")
+    return "".join(kept).encode() if any("=" in entry for entry in kept) else b""
+
+
 class Settings:
     """`env` and `assets` are for the child, and `listed` is what they add to its runtime.
 
@@ -51,6 +64,8 @@ class Settings:
         self._call, self._resolver, self._own = call, resolver, own
         self._files, self._runtime, self._parent = files, files.runtime, parent
         self.env: dict[str, str] = {}
+        # Variables that yield to the caller's own.
+        self.defaults: dict[str, str] = {}
         self.assets: dict[str, bytes] = {}
         self.listed: set[str] = set()
 
@@ -60,6 +75,7 @@ class Settings:
         for name in sorted(names & environ.keys() - self._call.withheld):
             self.env |= {} if holds_secret(f"{name}={environ[name]}") else {name: environ[name]}
         self._authorities()
+        self._excerpts()
         if (zone := environ.get("TZ", "").removeprefix(":")).startswith("/"):
             self.env["TZ"] = ":" + self._copy(zone, _time_zone, self._is_vouched("TZ"))
         runtime.from_caller = sorted(self.env)
@@ -90,6 +106,13 @@ class Settings:
                 line = rf"""(?m)^(?:--)?{key}[ \t=:]+["']?([/~][^"'\0\r\n]*?)["']?\s*$"""
                 if text and name not in self.env and (found := re.search(line, text)):
                     self.env[name] = self._copy(self._resolver.absolute(found[1]), _certificates)
+
+    def _excerpts(self) -> None:
+        for name, known in table("settings")["excerpts"].items():
+            files = known["files"] if known["profile"] in self._runtime.profiles else ()
+            for file in list(filter(os.path.isfile, map(self._resolver.absolute, files)))[:1]:
+                place = self._copy(file, partial(_excerpt, known["keys"]))
+                self.defaults |= {name: place} if place != file else {}
 
     def _git(self, grant: Grant) -> None:
         settings, warnings = self._runtime.git, self._resolver.warnings

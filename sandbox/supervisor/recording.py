@@ -155,7 +155,11 @@ def ended(start: Record, plan: Plan, outcome: Outcome, ending: Ending) -> Record
         usage.denied.listed() + (traffic.denied if traffic else []),
         usage.routine.listed(),
     )
-    if outcome.exit_code and not denied:
+    if not outcome.exit_code:
+        tried = [one for one in denied if one.primitive in (p.WRITE_HOST, p.ENDPOINT)]
+        needless = [one for one in tried if plan.files.runtime.does_without(one.target)]
+        denied, routine = [one for one in denied if one not in needless], routine + needless
+    elif not denied:
         # A look-up that usually does not matter may be why this run failed.
         denied = [
             one

@@ -199,3 +199,14 @@ def test_the_folders_above_can_be_opened_and_not_listed(either):
     ran = either.run(WORK, PYTHON, "-c", ABOVE)
     assert ran.stdout == "opened, and not listed\n", ran.stderr
     assert ("read.file.host", str(either.root)) in ran.denials()
+
+
+def test_npms_and_pips_settings_pass_without_their_logins(world):
+    index = "https://me:made-up@example.test/simple"
+    npmrc = "\ufeffsave-exact = true\r\n//example.test/:_authToken=made-up\r\nother=made-up\r\n"
+    world.write(world.home / ".npmrc", npmrc)
+    world.write(world.home / ".config/pip/pip.conf", f"[global]\nextra_index_url =\n  {index}\n")
+    script = 'npm config get save-exact; cat "$PIP_CONFIG_FILE" "$npm_config_globalconfig" ~/.npmrc'
+    said = world.run(WORK, "sh", "-c", script).stdout
+    assert said.startswith("true\n") and "https://example.test/simple" in said
+    assert "made-up" not in said

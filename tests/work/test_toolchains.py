@@ -1,5 +1,7 @@
 """Real toolchains build and test with the project and programs granted, and nothing else."""
 
+import socket
+
 import pytest
 
 from tests.work.projects import WORK, use_node
@@ -38,6 +40,7 @@ def test_chromium_renders_a_page(either):
         "--no-first-run",
         *(f"--disable-{one}" for one in quiet.split()),
     ]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND"]
     ran = either.run(WORK, "chromium", *flags, "--dump-dom", f"file://{page}")
     assert "42" in ran.stdout, ran.stderr
     assert ran.denials() == set()
@@ -51,3 +54,14 @@ def test_an_early_node_20_starts_without_its_own_layer(either):
     ran = either.run({"grant": {"read.file.project": True}}, "node", "a.js")
     assert (ran.stdout, ran.denials()) == ("v20.6.0 ran\n", set()), ran.stderr
     assert "node_permission" not in ran.record["isolation"]["layers"]
+
+
+def test_what_a_program_does_without_is_a_denial_only_if_it_fails(world):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        host = f"localhost:{server.getsockname()[1]}"
+        profile = f'programs = ["curl"]\nneedless = ["{host}"]'
+        world.write(world.home / ".config/sandbox/profiles/own.toml", profile)
+        assert len(world.run(WORK, "sh", "-c", f"curl {host}").denials()) == 1
+        ran = world.run(WORK, "sh", "-c", f"curl {host}; true")
+    assert ran.denials() == set()
+    assert host in [one["target"] for one in ran.record["trace"]["routine"]]

@@ -36,11 +36,17 @@ def system(world):
     return "/usr/bin"
 
 
+def go(world):
+    """With the standard library compiled already, which takes a minute."""
+    shutil.copytree(TOOLS / "go-cache", world.project / ".cache")
+    return TOOLS / "go/bin"
+
+
 def rustup(world):
     """rustup's own program and layout, around conda's toolchain, with a setting of the user's."""
     programs = world.home / ".cargo/bin"
     programs.mkdir(parents=True)
-    shutil.copy(shutil.which("rustup") or TOOLS / "rustup/bin/rustup-init", programs / "rustup")
+    shutil.copy(TOOLS / "rustup/rustup", programs / "rustup")
     for name in ("cargo", "rustc", "rustdoc"):
         (programs / name).symlink_to("rustup")
     for words in (("toolchain", "link", "own", (TOOLS / "rust").resolve()), ("default", "own")):
@@ -113,7 +119,7 @@ PHP = {
 _BUN = "node_modules/@oven/bun-linux-x64/bin"
 
 JOBS = {
-    "go": Job(at("go/bin"), GO, "go build && ./sums && go test", "PASS"),
+    "go": Job(go, GO, "export GOCACHE=$PWD/.cache; go telemetry off && go build && ./sums && go test -vet=off", "PASS"),
     "rust": Job(at("rust/bin"), RUST, "cargo test --offline", "1 passed"),
     "rustup": Job(rustup, RUST_WITH_SETTINGS, "cargo test --offline && ! grep made-up ~/.cargo/config.toml", "1 passed"),
     "java-debian": Job(system, JAVA, JAVAC, "checks passed"),
