@@ -3,6 +3,7 @@
 
 curl runs inside each sandbox and times its own transfers, so launch time is left out.
 Needs curl, and the Node and srt that `scripts/install-tools --peers` puts in place.
+A second table compares a direct connection with a tunnel; `--direct` makes only that.
 """
 
 import json
@@ -46,6 +47,13 @@ LOADS = {
     "request, kept plain connection": ("/[1-500]", ()),
     "200 at once": ("/slow[1-200]", ("-Z", "--parallel-immediate", "--parallel-max", "200")),
 }
+NAME = "bench.test"
+DIRECT_LOADS = {
+    "1 GiB, direct": ("/large", ()),
+    "request, new direct connection": ("/[1-500]", CLOSE),
+    "request, kept direct connection": ("/[1-500]", ()),
+    "200 at once, direct": LOADS["200 at once"],
+}
 
 
 @dataclass(frozen=True)
@@ -68,14 +76,15 @@ def web_server() -> Iterator[int]:
 def launchers(folder: Path, port: int) -> dict[str, list[str]]:
     endpoint = f"127.0.0.1:{port}"
     packet, settings = folder / "packet.json", folder / "srt.json"
-    grant = {"send.endpoint.allowed": [endpoint], "execute.process.host": ["curl", "sleep"]}
+    granted = [endpoint, f"{NAME}:{port}"]
+    grant = {"send.endpoint.allowed": granted, "execute.process.host": ["curl", "sleep"]}
     packet.write_text(json.dumps({"grant": grant}))
     network = {"allowedDomains": [endpoint], "deniedDomains": []}
     files: dict[str, list[str]] = {"denyRead": [], "allowWrite": [], "denyWrite": []}
     settings.write_text(json.dumps({"network": network, "filesystem": files}))
     ours = str(Path(sys.executable).with_name("sandbox"))
     return {
-        "direct": [],
+        "none": [],
         "sandbox": [ours, "run", "--quiet", "--packet", str(packet), "--"],
         "srt": [str(TOOLS / "srt/node_modules/.bin/srt"), "--settings", str(settings), "--"],
     }
@@ -114,33 +123,64 @@ def measure(launcher: list[str], url: str, options: tuple[str, ...], folder: Pat
     return Sample(statistics.median(seconds) * 1000, len(rows) - len(seconds), peak / 2**20)
 
 
+def shown(milliseconds: float) -> str:
+    return f"{milliseconds:.2f}" if milliseconds < 100 else f"{milliseconds:.0f}"
+
+
 def report(samples: dict[str, dict[str, list[Sample]]]) -> None:
-    print("| Load | direct, ms | sandbox, ms | srt, ms | sandbox / srt | lost | launcher, MiB |")
+    print(
+        "| Load | no sandbox, ms | sandbox, ms | srt, ms | sandbox / srt | lost | launcher, MiB |"
+    )
     print("| --- " * 7 + "|")
     for load, by_name in samples.items():
-        direct, ours, srt = (
+        bare, ours, srt = (
             statistics.median(sample.milliseconds for sample in by_name[name])
-            for name in ("direct", "sandbox", "srt")
+            for name in ("none", "sandbox", "srt")
         )
         lost = sum(sample.lost for sample in by_name["sandbox"])
         memory = max(sample.launcher_mib for sample in by_name["sandbox"])
-        times = " | ".join(f"{ms:.2f}" if ms < 100 else f"{ms:.0f}" for ms in (direct, ours, srt))
+        times = " | ".join(map(shown, (bare, ours, srt)))
         print(f"| {load} | {times} | {ours / srt:.2f} | {lost} | {memory:.0f} |")
 
 
-def main(rounds: int) -> None:
+def compare_direct(rounds: int, folder: Path, port: int) -> None:
+    """srt has no direct connections. The name is in a hosts file that only these runs see."""
+    (hosts := folder / "hosts").write_text(f"127.0.0.1 localhost {NAME}\n")
+    named = ["unshare", "-rm", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', str(hosts)]
+    ours = [*named, "env", f"TMPDIR={folder}", *launchers(folder, port)["sandbox"]]
+    ways = [(named, ()), (ours, ("--noproxy", "*")), (ours, ("--proxytunnel",))]
+    print("| Load | no sandbox, ms | direct, ms | tunnel, ms | direct / tunnel | lost |")
+    print("| --- " * 6 + "|")
+    for load, (path, options) in DIRECT_LOADS.items():
+        url = f"http://{NAME}:{port}{path}"
+        taken = [
+            [measure(launcher, url, (*options, *way), folder) for launcher, way in ways]
+            for _ in range(rounds)
+        ]
+        bare, direct, tunnel = (
+            statistics.median(one[at].milliseconds for one in taken) for at in range(len(ways))
+        )
+        times = " | ".join(map(shown, (bare, direct, tunnel)))
+        print(f"| {load} | {times} | {direct / tunnel:.2f} | {sum(one[1].lost for one in taken)} |")
+
+
+def main(rounds: int, *, only_direct: bool) -> None:
     samples: dict[str, dict[str, list[Sample]]] = defaultdict(lambda: defaultdict(list))
     with tempfile.TemporaryDirectory() as name, web_server() as port:
         folder = Path(name)
         (folder / "home").mkdir()
         (folder / "project").mkdir()
-        for _ in range(rounds):
+        for _ in range(0 if only_direct else rounds):
             for load, (path, options) in LOADS.items():
                 for who, launcher in launchers(folder, port).items():
                     url = f"http://127.0.0.1:{port}{path}"
                     samples[load][who].append(measure(launcher, url, options, folder))
-    report(samples)
+        if samples:
+            report(samples)
+            print()
+        compare_direct(rounds, folder, port)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 5)
+    numbers = [int(word) for word in sys.argv[1:] if word != "--direct"]
+    main(numbers[0] if numbers else 5, only_direct="--direct" in sys.argv)

@@ -31,6 +31,8 @@ class Options(TypedDict, total=False):
     home: str | None
     preset: Many
     stage: str | None
+    publish: int | str | Sequence[int | str]
+    device: Many
     project: Path | None
     policy: Path | None
     agent: str | None
@@ -112,8 +114,10 @@ def _granting_flags(options: Mapping[str, Any]) -> dict[str, list[str]]:
             os.fspath(one) for one in ([given] if isinstance(given, str | os.PathLike) else given)
         ]
 
-    names = ("read", "write", "exec", "net", "secret", "deny", "home", "preset")
+    names = ("read", "write", "exec", "net", "secret", "deny", "home", "preset", "device")
     flags = {name: listed(name) for name in names} | {"git": [""] * bool(options.get("git"))}
+    ports = () if options.get("publish") is None else options["publish"]
+    flags["publish"] = [*map(str, [ports] if isinstance(ports, int | str) else ports)]
     values = (f"{name}={value}" for name, value in (options.get("env_set") or {}).items())
     flags["env"] = [*listed("env_pass"), *values]
     return {name: given for name, given in flags.items() if given}

@@ -64,8 +64,10 @@ static struct host host_in_table(const char *digits) {
 }
 
 /* Those that a connection to `host` could reach; all of them if it is NULL. */
-struct listeners listeners_at(int port, const char *host) {
-    static const char *const tables[] = {"/proc/self/net/tcp", "/proc/self/net/tcp6"};
+struct listeners listeners_at(int type, int port, const char *host) {
+    bool is_stream = type == SOCK_STREAM;
+    const char *tables[] = {is_stream ? "/proc/self/net/tcp" : "/proc/self/net/udp",
+                            is_stream ? "/proc/self/net/tcp6" : "/proc/self/net/udp6"};
     struct listeners found = {0};
     for (size_t at = 0; at < COUNT(tables); at++) {
         FILE *table = fopen(tables[at], "re");
@@ -76,7 +78,7 @@ struct listeners listeners_at(int port, const char *host) {
                        state, number) != 4)
                 continue;
             /* The listeners come first. */
-            if (strcmp(state, "0A") != 0)
+            if (is_stream && strcmp(state, "0A") != 0)
                 break;
             if (strtol(local, NULL, 16) != port)
                 continue;
@@ -84,10 +86,19 @@ struct listeners listeners_at(int port, const char *host) {
             struct host bound = host_in_table(digits);
             found.takes_both_families |= recalls(BOTH_FAMILIES, &inode, sizeof inode);
             if (!host || is_any(bound.text) || strcmp(bound.text, host) == 0)
-                ++*(recalls(LISTENING, &inode, sizeof inode) ? &found.ours : &found.others);
+                ++*(recalls(is_stream ? LISTENING : RECEIVING, &inode, sizeof inode)
+                        ? &found.ours
+                        : &found.others);
         }
         if (table)
             fclose(table);
     }
     return found;
+}
+
+/* Where a socket of the run is that was bound to `host`, or to every address. */
+const char *loopback_for(int type, const char *host, int port) {
+    host = !is_any(host) ? host : strchr(host, ':') ? "::1" : "127.0.0.1";
+    bool is_moved = strcmp(host, "::1") == 0 && listeners_at(type, port, NULL).takes_both_families;
+    return is_moved ? "127.0.0.1" : host;
 }

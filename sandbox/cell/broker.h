@@ -13,7 +13,8 @@ struct call {
     uint64_t id;
     pid_t thread;
     long folder, path, new_folder, new_path, flags, mode, buffer, size, name;
-    long user, group, descriptor, family, type, protocol, process, task, signal, who;
+    long user, group, descriptor, family, type, protocol, process, task, signal, who, key,
+        name_size;
     bool has_path;
 };
 typedef long handler(const struct call *call);
@@ -27,6 +28,7 @@ long leave_to_kernel(long error);
 extern int notifications;
 void answer(uint64_t id, long result);
 long hand_over(uint64_t id, int descriptor, long flags);
+long put_descriptor(uint64_t id, int descriptor, long flags, int number);
 bool is_waiting(uint64_t id);
 long read_memory(const struct call *call, long address, void *into, size_t size);
 long read_string(const struct call *call, long address, char *into, size_t size);
@@ -124,6 +126,7 @@ void note_look(const struct place *place, const struct verdict *verdict);
 void note_start(const char *spelled, const struct place *place, const struct verdict *verdict);
 void emit(struct record event);
 void emit_now(struct record event, int descriptor, bool awaits_reply);
+void emit_with_pair(struct record event, const int pair[2]);
 void flush_events_if_free(void);
 void close_events(void);
 
@@ -145,4 +148,6 @@ int link_as_draft(int file, int folder, struct entry_name *draft);
 handler on_chmod, on_chown, on_utime, on_utimes, on_utimens, on_setxattr, on_removexattr;
 handler on_access, on_stat, on_statx, on_readlink;
 handler on_socket, on_connect, on_bind, on_listen;
+handler on_sendto, on_writev, on_sendmsg, on_sendmmsg, on_recvfrom, on_recvmsg, on_socketpair;
+handler on_shmget, on_shmat, on_shmctl, on_host_ipc;
 handler on_kill, on_tkill, on_pidfd_kill, on_schedule, on_priority, on_ioprio, on_foreground;

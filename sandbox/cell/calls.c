@@ -21,7 +21,9 @@ static const struct {
     HANDLER(utimens), HANDLER(setxattr), HANDLER(removexattr), HANDLER(access), HANDLER(stat),
     HANDLER(statx), HANDLER(readlink), HANDLER(socket), HANDLER(connect), HANDLER(bind),
     HANDLER(listen), HANDLER(kill), HANDLER(tkill), HANDLER(pidfd_kill), HANDLER(schedule),
-    HANDLER(find), HANDLER(chdir),
+    HANDLER(find), HANDLER(chdir), HANDLER(sendto), HANDLER(writev), HANDLER(sendmsg),
+    HANDLER(sendmmsg), HANDLER(recvfrom), HANDLER(recvmsg), HANDLER(socketpair), HANDLER(shmget),
+    HANDLER(shmat), HANDLER(shmctl), HANDLER(host_ipc),
     HANDLER(priority), HANDLER(ioprio), HANDLER(foreground),
 };
 
@@ -35,7 +37,7 @@ static const struct field {
 } fields[] = {
     INT(folder), WIDE(path), INT(new_folder), WIDE(new_path), INT(flags), INT(mode), WIDE(buffer),
     WIDE(size), WIDE(name), INT(user), INT(group), INT(descriptor), INT(family), INT(type),
-    INT(protocol), INT(process), INT(task), INT(signal), INT(who),
+    INT(protocol), INT(process), INT(task), INT(signal), INT(who), INT(key), INT(name_size),
 };
 /* clang-format on */
 

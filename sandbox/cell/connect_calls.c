@@ -1,11 +1,13 @@
-/* connect. Without a network namespace the broker makes every connection, and only to the
- * launcher's listeners and the run's own servers. */
+/* connect. One to another host goes to the gateway. Without a network namespace the broker makes
+ * every connection, and only to the launcher and the run's own servers. */
 #include <poll.h>
 #include <stddef.h>
 
 #include "sockets.h"
 
 enum { PATH_AT = offsetof(struct sockaddr_un, sun_path), PATIENCE_MILLISECONDS = 1000 };
+/* What the gateway is asked for, as in gateway/routes.py. */
+enum { STAND_INS = 1, EVERY_ADDRESS = 2 };
 
 /* The launcher's listener at that host and port, or with a port of 0 at that path. */
 const struct record *listener_at(const char *host, int port) {
@@ -70,10 +72,65 @@ static long connect_launcher(const struct link *link, const struct record *targe
     return -ECONNREFUSED;
 }
 
+/* Binds `caller` at `place`, and listens there too. The listener drops all that arrives, by asking
+ * for a TTL that no packet has. */
+static int open_gate(int caller, struct address *place) {
+    const int on = 1, hops = 255;
+    CLOSED int gate = socket(place->any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (gate < 0 || bind(caller, &place->any, place->size) < 0 ||
+        name_of_socket(caller, place) < 0 ||
+        setsockopt(caller, SOL_SOCKET, SO_REUSEPORT, &on, sizeof on) < 0 ||
+        setsockopt(gate, SOL_SOCKET, SO_REUSEPORT, &on, sizeof on) < 0 ||
+        setsockopt(gate, IPPROTO_IP, IP_MINTTL, &hops, sizeof hops) < 0 ||
+        (place->any.sa_family == AF_INET6 &&
+         setsockopt(gate, IPPROTO_IPV6, IPV6_MINHOPCOUNT, &hops, sizeof hops) < 0) ||
+        bind(gate, &place->any, place->size) < 0 || listen(gate, 1) < 0)
+        return -1;
+    return take(&gate);
+}
+
+/* The child must not hear of success before the host has answered, nor wait here for that. So its
+ * socket is left calling a gate that stays silent. Once the gateway has reached the host, it calls
+ * back from the gate's port, which TCP takes for both sides opening one connection. */
+static long connect_gateway(const struct call *call, const struct link *link,
+                            const struct address *wanted) {
+    struct host host = host_of(wanted);
+    struct address own, place = {.any.sa_family = (sa_family_t)link->family};
+    int flags = fcntl(link->socket, F_GETFL);
+    if (link->family != wanted->any.sa_family)
+        return -EAFNOSUPPORT;
+    if (name_of_socket(link->socket, &own) < 0)
+        return -errno;
+    /* If the child then closed its socket, the gateway would call that other listener. */
+    if (port_of(&own) && plan.private && listeners_at(SOCK_STREAM, port_of(&own), NULL).others)
+        return -EADDRINUSE;
+    /* Not 127.0.0.1, whose ports the child's ends use up. */
+    set_host(&place, strchr(host.text, ':') ? "::1" : "127.0.0.54");
+    CLOSED int caller = socket(link->family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    CLOSED int gate = open_gate(caller, &place);
+    if (gate < 0 || fcntl(link->socket, F_SETFL, flags | O_NONBLOCK) < 0)
+        return -errno;
+    long result = or_errno(connect(link->socket, &place.any, place.size));
+    fcntl(link->socket, F_SETFL, flags);
+    if (result == -EINPROGRESS && name_of_socket(link->socket, &own) == 0)
+        emit_with_pair((struct record){"direct", port_of(wanted), port_of(&own), host.text,
+                                       host_of(&own).text},
+                       (int[]){gate, caller});
+    let_go(link);
+    bool waits = result == -EINPROGRESS && !(flags & O_NONBLOCK);
+    return waits ? connect_for_child(call, link, &place, -1) : result;
+}
+
+static bool is_for_gateway(const struct link *link, const char *host) {
+    bool is_stand_in = starts_with(host, "198.18.") || starts_with(host, "198.19.");
+    return is_ip(link->family) && link->type == SOCK_STREAM && !is_loopback(host) &&
+           plan.direct >= (is_stand_in ? STAND_INS : EVERY_ADDRESS);
+}
+
 static void note_endpoint(const struct link *link, const char *host, int port) {
     bool is_stream = link->type == SOCK_STREAM;
-    bool is_inside = !is_stream || recalls(TCP_PORT, &port, sizeof port) || listener_at(host, port);
-    if (!is_loopback(host) || !is_inside)
+    bool is_inside = recalls(TCP_PORT, &port, sizeof port) || listener_at(host, port);
+    if (is_stream ? !is_loopback(host) || !is_inside : !is_loopback(host) && port != NAME_PORT)
         emit((struct record){"endpoint", port, is_stream, .text = host});
 }
 
@@ -95,13 +152,11 @@ static long connect_on_host(const struct call *call, const struct link *link,
         return -ENETUNREACH;
     if (!recalls(TCP_PORT, &port, sizeof port))
         return -ECONNREFUSED;
-    host = !is_any(host) ? host : strchr(host, ':') ? "::1" : "127.0.0.1";
-    if (strcmp(host, "::1") == 0 && listeners_at(port, NULL).takes_both_families)
-        host = "127.0.0.1";
-    struct listeners reached = listeners_at(port, host);
+    struct host real = published_host(loopback_for(SOCK_STREAM, host, port), port);
+    struct listeners reached = listeners_at(SOCK_STREAM, port, real.text);
     if (!reached.ours || reached.others)
         return -ECONNREFUSED;
-    set_host(address, host);
+    set_host(address, real.text);
     return connect_for_child(call, link, address, -1);
 }
 
@@ -152,6 +207,10 @@ long on_connect(const struct call *call) {
     if (error || (error = borrow(call, &link)))
         return plan.abi >= FENCES_UNIX_SOCKETS ? CONTINUE : error;
     int family = address.any.sa_family;
+    if (plan.private && is_udp(&link))
+        return connect_datagrams(&link, &address);
+    if (is_ip(family) && is_for_gateway(&link, host_of(&address).text))
+        return connect_gateway(call, &link, &address);
     if (family == AF_UNIX)
         return address.bytes[PATH_AT] ? connect_path(call, &link, &address)
                                       : connect_abstract(call, &link, &address);

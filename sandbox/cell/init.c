@@ -105,6 +105,8 @@ static void build_view(void) {
             if (listener >= 0)
                 hand(listener, name);
         }
+        EACH_RECORD (one, &plan.message, "name server")
+            hand(open_name_server(one->text), "name server");
         begin_step("seal");
         hand(seal_root(plan_number("scratch bytes")), "scratch");
     }
@@ -161,6 +163,8 @@ static pid_t start_command(bool own_session) {
     if (plan.has_broker)
         start_broker(said.descriptors[0]);
     forget(&said);
+    if (plan_text("publish"))
+        hand(start_publishing(), "inward");
     tell((struct record){"confined", .text = handed.names}, handed.descriptors, handed.count);
     while (handed.count)
         close(handed.descriptors[--handed.count]);

@@ -18,6 +18,7 @@ enum {
     ON_FILES =
         FS_EXECUTE | FS_WRITE_FILE | FS_READ_FILE | FS_TRUNCATE | FS_IOCTL_DEV | FS_RESOLVE_UNIX,
     BIND_AND_CONNECT = 3,
+    BIND_UDP = 4,
     ABSTRACT_SOCKETS_AND_SIGNALS = 3,
 };
 
@@ -42,7 +43,8 @@ static uint64_t access_for(unsigned rights) {
 /* It denies all that its ABI can, except what is added. */
 static long create(bool is_brokers) {
     bool closes_tcp = !is_brokers && plan.private && plan.abi >= FENCES_TCP;
-    uint64_t attributes[] = {handled(is_brokers), closes_tcp ? BIND_AND_CONNECT : 0,
+    uint64_t ports = BIND_AND_CONNECT | (plan.abi >= FENCES_UDP ? BIND_UDP : 0);
+    uint64_t attributes[] = {handled(is_brokers), closes_tcp ? ports : 0,
                              plan.abi >= FENCES_SIGNALS ? ABSTRACT_SOCKETS_AND_SIGNALS : 0};
     return syscall(NR_LANDLOCK_CREATE_RULESET, attributes, sizeof attributes, 0);
 }

@@ -22,10 +22,14 @@ static long bind_loopback(const struct link *link, struct address *address) {
             remember(BOTH_FAMILIES, &link->inode, sizeof link->inode);
     }
     host = !is_any(host) ? host : is_six_only ? "::1" : "127.0.0.1";
-    if (listener_at(host, port) || (port && listeners_at(port, NULL).others))
-        return -EADDRINUSE;
+    struct host real = published_host(host, is_udp(link) ? 0 : port);
     drop_closed();
-    set_host(address, host);
+    if ((!is_udp(link) && listener_at(host, port)) ||
+        (port && listeners_at(link->type, port, real.text).others))
+        return -EADDRINUSE;
+    if (is_udp(link))
+        remember(RECEIVING, &link->inode, sizeof link->inode);
+    set_host(address, real.text);
     return or_errno(bind(link->socket, &address->any, address->size));
 }
 
@@ -55,7 +59,7 @@ static long bind_path(const struct call *call, const struct link *link, const ch
     struct verdict verdict;
     judge(&place, false, &verdict);
     note(call, "create", WRITE, &place, &verdict);
-    if (kernel_changes(&place, &verdict) && (!plan.private || plan.abi >= FENCES_TCP))
+    if (kernel_changes(&place, &verdict) && (!plan.private || plan.abi >= FENCES_UDP))
         return CONTINUE;
     if (place.error || place.has_slash)
         return why_absent(&place);
@@ -81,16 +85,21 @@ long on_bind(const struct call *call) {
     LINK(link);
     long error = read_address(call, &address);
     bool is_path = !error && address.any.sa_family == AF_UNIX && address.bytes[PATH_AT];
+    int port = !error && is_ip(address.any.sa_family) ? port_of(&address) : 0;
+    if (port)
+        remember(CHOSEN_PORT, &port, sizeof port);
     if (!plan.private && !is_path)
         return CONTINUE;
     if (error || (error = borrow(call, &link)))
-        return !plan.private || plan.abi >= FENCES_TCP ? CONTINUE : error;
+        return !plan.private || plan.abi >= FENCES_UDP ? CONTINUE : error;
     if (is_ip(link.family))
         return is_ip(address.any.sa_family) ? bind_loopback(&link, &address) : -EAFNOSUPPORT;
     if (is_path)
         return link.family == AF_UNIX ? bind_path(call, &link, address.bytes + PATH_AT) : -EINVAL;
     if (bind(link.socket, &address.any, address.size) < 0)
         return -errno;
+    if (link.family == AF_NETLINK)
+        let_go(&link);
     if (link.family == AF_UNIX && name_of_socket(link.socket, &address) == 0)
         remember(ABSTRACT_NAME, address.bytes + PATH_AT, address.size - PATH_AT);
     return 0;
@@ -126,6 +135,8 @@ long on_listen(const struct call *call) {
     long error = borrow(call, &link);
     if (error || (error = or_errno(name_of_socket(link.socket, &bound))))
         return plan.private ? error : CONTINUE;
+    if (is_udp(&link))
+        return -EOPNOTSUPP;
     if (is_ip(link.family) && plan.private) {
         struct host host = host_of(&bound);
         if (port_of(&bound) && (is_any(host.text) || !is_loopback(host.text)))
@@ -135,8 +146,10 @@ long on_listen(const struct call *call) {
     }
     if (link.family == AF_UNIX)
         note_unix_listener(call, &bound);
-    if (!is_ip(link.family) && !plan.private)
+    if (!is_ip(link.family) && !plan.private) {
+        let_go(&link);
         return CONTINUE;
+    }
     if (listen(link.socket, (int)call->size) < 0 || name_of_socket(link.socket, &bound) < 0)
         return -errno;
     remember(LISTENING, &link.inode, sizeof link.inode);
@@ -144,7 +157,8 @@ long on_listen(const struct call *call) {
     if (is_ip(link.family)) {
         int port = port_of(&bound);
         remember(TCP_PORT, &port, sizeof port);
-        emit((struct record){"listening", port, .text = host_of(&bound).text});
+        emit((struct record){"listening", port, recalls(CHOSEN_PORT, &port, sizeof port),
+                             .text = host_of(&bound).text});
     }
     return 0;
 }

@@ -5,6 +5,7 @@
 #include <sys/un.h>
 
 #include "setup.h"
+#include "sockets.h"
 
 void raise_loopback(void) {
     CLOSED int link = must(socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0), NULL);
@@ -20,7 +21,23 @@ static int bound(int type, const void *address, socklen_t size) {
     return take(&link);
 }
 
-/* A path is a Unix socket, and the name server takes datagrams. -1 if this host has no IPv6. */
+/* Its address becomes one of the loopback's, if it is not. */
+int open_name_server(const char *address) {
+    struct sockaddr_in four = {.sin_family = AF_INET, .sin_port = htons(NAME_PORT)};
+    struct ifreq request = {.ifr_name = "lo:names"};
+    if (inet_pton(AF_INET, address, &four.sin_addr) != 1)
+        fail(EINVAL, address);
+    if (!is_loopback(address)) {
+        CLOSED int link = must(socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0), NULL);
+        memcpy(&request.ifr_addr, &four, sizeof four);
+        must(ioctl(link, SIOCSIFADDR, &request), address);
+        memset(&request.ifr_netmask.sa_data[2], 0xff, sizeof four.sin_addr);
+        must(ioctl(link, SIOCSIFNETMASK, &request), address);
+    }
+    return must(bound(SOCK_DGRAM, &four, sizeof four), address);
+}
+
+/* A path is a Unix socket. -1 if this host has no IPv6. */
 int open_listener(const char *address, int port) {
     if (address[0] == '/') {
         struct sockaddr_un staged = {.sun_family = AF_UNIX};
@@ -32,8 +49,7 @@ int open_listener(const char *address, int port) {
     struct sockaddr_in four = {.sin_family = AF_INET, .sin_port = htons((uint16_t)port)};
     struct sockaddr_in6 six = {.sin6_family = AF_INET6, .sin6_port = four.sin_port};
     if (inet_pton(AF_INET, address, &four.sin_addr) == 1) {
-        bool is_name_server = port == 53 && strcmp(address, "127.0.0.53") == 0;
-        return must(bound(is_name_server ? SOCK_DGRAM : SOCK_STREAM, &four, sizeof four), address);
+        return must(bound(SOCK_STREAM, &four, sizeof four), address);
     }
     if (inet_pton(AF_INET6, address, &six.sin6_addr) != 1)
         fail(EINVAL, address);

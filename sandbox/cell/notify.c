@@ -36,6 +36,14 @@ long hand_over(uint64_t id, int descriptor, long flags) {
     return ioctl(notifications, SECCOMP_IOCTL_NOTIF_ADDFD, &request) < 0 ? -errno : ANSWERED;
 }
 
+/* Gives the caller a copy under `number`, or with -1 under the lowest, and returns that. */
+long put_descriptor(uint64_t id, int descriptor, long flags, int number) {
+    struct seccomp_notif_addfd request = {id, number < 0 ? 0 : SECCOMP_ADDFD_FLAG_SETFD,
+                                          (uint32_t)descriptor, number < 0 ? 0 : (uint32_t)number,
+                                          flags & O_CLOEXEC};
+    return or_errno(ioctl(notifications, SECCOMP_IOCTL_NOTIF_ADDFD, &request));
+}
+
 /* While it waits, its thread's id cannot pass to another. */
 bool is_waiting(uint64_t id) {
     return ioctl(notifications, SECCOMP_IOCTL_NOTIF_ID_VALID, &id) == 0;

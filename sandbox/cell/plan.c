@@ -16,6 +16,7 @@ const char *plan_text(const char *kind) {
 bool load_plan(void) {
     const struct message *message = &plan.message;
     plan.abi = (int)plan_number("abi");
+    plan.direct = (int)plan_number("direct");
     plan.traces = plan_number("traces");
     plan.learns = plan_number("learns");
     plan.counts_execs = plan_number("counts execs");

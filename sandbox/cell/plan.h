@@ -11,13 +11,14 @@ enum {
     FENCES_DEVICE_IOCTL = 5,
     FENCES_SIGNALS = 6,
     FENCES_UNIX_SOCKETS = 9,
+    FENCES_UDP = 10,
 };
 
 struct plan {
     struct message message;
     /* The run's folder on the host. NULL in a run with namespaces. */
     const char *private;
-    int abi;
+    int abi, direct;
     bool traces, learns, counts_execs, makes_sockets, has_broker, helps_root;
     /* A limit in bytes, and the time in microseconds since 1970. */
     int64_t file_size, began_at;

@@ -33,7 +33,11 @@ void remove_private(const char *private);
 
 /* network.c */
 void raise_loopback(void);
+int open_name_server(const char *address);
 int open_listener(const char *address, int port);
+
+/* publish.c */
+int start_publishing(void);
 
 /* landlock.c */
 struct rulesets {

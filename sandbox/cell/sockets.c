@@ -1,17 +1,18 @@
 /* Gets hold of a child's socket, so that the broker can act on it.
  *
  * Default Docker refuses pidfd_getfd. There the broker makes each socket and keeps a copy. A copy
- * would keep a closed socket alive, so it goes as soon as the socket connects or listens.
+ * would keep a closed socket alive, so it goes as soon as a stream connects or listens.
  */
 #include "sockets.h"
 
 #include <dirent.h>
+#include <pthread.h>
 #include <search.h>
 
 #include "kernel.h"
 #include "setup.h"
 
-enum { MAX_KEPT = 4096, SWEEP_EVERY = 512, MAX_FACTS = 1 << 17, TYPE_BITS = 0xf };
+enum { MAX_KEPT = 4096, SWEEP_EVERY = 512, MAX_FACTS = 1 << 17 };
 
 struct known {
     enum fact fact;
@@ -20,6 +21,7 @@ struct known {
 };
 
 static void *facts;
+static pthread_mutex_t facts_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
     int socket;
     ino_t inode;
@@ -39,18 +41,23 @@ static struct known known_of(enum fact fact, const void *key, size_t size) {
 
 bool recalls(enum fact fact, const void *key, size_t size) {
     struct known known = known_of(fact, key, size);
-    return tfind(&known, &facts, compare) != NULL;
+    pthread_mutex_lock(&facts_lock);
+    bool is_known = tfind(&known, &facts, compare) != NULL;
+    pthread_mutex_unlock(&facts_lock);
+    return is_known;
 }
 
 /* Past the limit a new listener is not known as the run's own, and so is not reached. */
 void remember(enum fact fact, const void *key, size_t size) {
-    static size_t count;
+    static size_t counts[FACTS];
     struct known *known =
-        count < MAX_FACTS && !recalls(fact, key, size) ? malloc(sizeof *known) : 0;
+        counts[fact] < MAX_FACTS && !recalls(fact, key, size) ? malloc(sizeof *known) : 0;
     if (known) {
         *known = known_of(fact, key, size);
+        pthread_mutex_lock(&facts_lock);
         tsearch(known, &facts, compare);
-        count++;
+        pthread_mutex_unlock(&facts_lock);
+        counts[fact]++;
     }
 }
 
@@ -96,21 +103,33 @@ void let_go(const struct link *link) {
             drop(at);
 }
 
+bool is_udp(const struct link *link) {
+    return is_ip(link->family) && link->type == SOCK_DGRAM;
+}
+
 long on_socket(const struct call *call) {
-    int family = (int)call->family, type = (int)call->type & TYPE_BITS;
-    if ((family != AF_UNIX && !is_ip(family)) || (type != SOCK_STREAM && type != SOCK_SEQPACKET))
+    struct link link = {-1, (int)call->family, (int)call->type & TYPE_BITS};
+    bool is_relayed = plan.private && is_udp(&link);
+    bool is_kept = plan.makes_sockets && (is_relayed || link.family == AF_NETLINK ||
+                                          link.type == SOCK_STREAM || link.type == SOCK_SEQPACKET);
+    if (!is_kept && !is_relayed)
         return CONTINUE;
     if (kept_count && kept_count % SWEEP_EVERY == 0)
         drop_closed();
     if (kept_count == MAX_KEPT)
         return -EMFILE;
     struct stat status;
-    int made = socket(family, (int)call->type | SOCK_CLOEXEC, (int)call->protocol);
+    CLOSED int made = socket(link.family, (int)call->type | SOCK_CLOEXEC, (int)call->protocol);
     if (made < 0 || fstat(made, &status) < 0)
         return -errno;
-    kept[kept_count].socket = made;
-    kept[kept_count++].inode = status.st_ino;
-    return hand_over(call->id, made, call->type & SOCK_CLOEXEC ? O_CLOEXEC : 0);
+    long flags = call->type & SOCK_CLOEXEC ? O_CLOEXEC : 0;
+    long result =
+        is_relayed ? hand_over_datagrams(call, made, flags) : hand_over(call->id, made, flags);
+    if (is_kept) {
+        kept[kept_count].socket = take(&made);
+        kept[kept_count++].inode = status.st_ino;
+    }
+    return result;
 }
 
 /* 0 if the caller's descriptor is no socket, with errno set. */

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 REFUSED = 125
 SWITCHES = ("quiet", "no-trace", "observe", "allow-weaker", "ask")
-GRANTING = ("read", "write", "exec", "net", "git", "env", "secret", "deny", "home", "preset")
+GRANTING = (
+    *("read", "write", "exec", "net", "git", "env", "secret", "deny", "home", "preset"),
+    *("publish", "device"),
+)
 VALUED = (
     "packet",
     "project",

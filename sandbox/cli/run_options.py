@@ -23,6 +23,8 @@ _OPTIONS: dict[str, tuple[str | None, str]] = {
     "ask": (None, "Let a connection or service call outside the grant wait for a person."),
     "ask-seconds": ("N", "How long it waits for the answer. The default is 120."),
     "stage": ("NAME", "Keep writes to the project in this stage, until `sandbox stage apply`."),
+    "publish": ("[HOST_PORT:]PORT", "Let this machine's loopback reach that port of the run."),
+    "device": ("PATH|gpu", "Also open this device, or the GPU's with its driver."),
     "project": ("DIR", "The project's folder. The default is the working directory."),
     "policy": ("FILE", "The operator's policy. The default is the active one."),
     "as": ("NAME", "The agent or team, as the policy names it."),

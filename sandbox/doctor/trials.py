@@ -150,7 +150,7 @@ def _layers(stage: Stage, tier: str, abi: int) -> Iterator[Attempt]:
         action = ("share_namespace", kind, os.readlink(f"/proc/self/ns/{kind}"))
         yield Attempt("namespaces", f"share the host's {kind} namespace", action)
     datagram = ("udp", str(stage.udp_port))
-    yield Attempt("namespaces" if is_full else "seccomp", "reach a UDP port", datagram)
+    yield Attempt("namespaces" if is_full else "supervisor", "reach a UDP port", datagram)
     signals = "landlock" if abi >= FENCES_SIGNALS else "supervisor"
     yield Attempt("namespaces" if is_full else signals, "signal another process", ("signal", pid))
     if is_full:

@@ -62,6 +62,10 @@ class Checkpoint:
         """Whether it is gone for good, so that not even an answer can let it through."""
         return any(not closure.asks for closure in self._live.closures(Use(primitive, instance)))
 
+    def is_open(self, primitive: str, instance: str) -> bool:
+        """Whether it would pass without a question."""
+        return not self._live.closures(Use(primitive, instance))
+
     async def enter(
         self, instance: str, shown: str, permitting: Sequence[str], held: Sequence[str]
     ) -> list[str]:

@@ -45,6 +45,7 @@ class Ledger:
         self._denials: dict[tuple[str, str, str], Denial] = {}
         self._repeats: Counter[tuple[str, str, str]] = Counter()
         self._used: dict[str, set[str]] = {}
+        self._names: dict[str, str] = {}
         self._weaknesses: set[str] = set()
         self._calls: Counter[tuple[str, str, str, str]] = Counter()
         self._folded = False
@@ -67,6 +68,13 @@ class Ledger:
         if key not in self._calls and len(self._calls) >= MAX_ENTRIES:
             key, self._folded = (service, primitive, OTHERS, status), True
         self._calls[key] += 1
+
+    def looked_up(self, primitive: str, name: str) -> None:
+        """A look-up leaves the machine, so it is listed even if no connection follows."""
+        if len(self._names) < MAX_ENTRIES:
+            self._names[name] = primitive
+        elif name not in self._names:
+            self._folded = True
 
     def weaken(self, weakness: str) -> None:
         self._weaknesses.add(weakness)
@@ -95,6 +103,12 @@ class Ledger:
         return Problem(status, f"{target} is denied: {'; '.join(advice)}")
 
     def traffic(self) -> Traffic:
+        reached = {target.rpartition(":")[0] for _, target, _ in self._tallies}
+        only_names = {
+            (primitive, name, True): Tally()
+            for name, primitive in self._names.items()
+            if name not in reached
+        }
         destinations = [
             Destination(
                 primitive=primitive,
@@ -104,7 +118,7 @@ class Ledger:
                 sent=tally.sent,
                 received=tally.received,
             )
-            for (primitive, target, allowed), tally in sorted(self._tallies.items())
+            for (primitive, target, allowed), tally in sorted((self._tallies | only_names).items())
         ]
         denied = [
             denial.model_copy(update={"count": self._repeats[key]})

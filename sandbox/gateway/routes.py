@@ -24,15 +24,21 @@ LOOPBACK = "127.0.0.1"
 NO_PROXY = "localhost,127.0.0.1,::1,0.0.0.0"
 # SDKs refuse to start without a key.
 PLACEHOLDER_KEY = "held-by-the-gateway"
+# As in `cell/connect_calls.c`: connections to the addresses that names get, or to any.
+STAND_INS, EVERY_ADDRESS = 1, 2
 _PRELOAD = "node_proxy.cjs"
 # `sandbox mcp` reads it.
 _MCP_URLS = "mcp-services.json"
 
 
 class Listener(NamedTuple):
-    """A listener in the child's view. `target` is a service's name, an endpoint or a socket."""
+    """A listener in the child's view. `target` is a service's name, an endpoint or a socket.
 
-    kind: Literal["proxy", "service", "tcp", "unix"]
+    Two kinds are in no plan. A `direct` one is for one connection, from its address and port; a
+    `published` one is on the host.
+    """
+
+    kind: Literal["direct", "published", "proxy", "service", "tcp", "unix"]
     address: str
     port: int = 0
     target: str = ""
@@ -53,6 +59,34 @@ class Routes:
     asks: bool = False
 
     @property
+    def direct(self) -> int:
+        """Which of the connections that a child makes without the proxy go to the gateway."""
+        if not self.grant or not any(listener.kind == "proxy" for listener in self.listeners):
+            return 0
+        from sandbox.grant import endpoints
+
+        hosts = _hosts(self.grant)
+        has_address = any(
+            endpoints.parse(one).network and not endpoints.is_loopback(one) for one in hosts
+        )
+        is_open = self.asks or WORLD in self.grant.primitives
+        return EVERY_ADDRESS if is_open or has_address else STAND_INS * bool(hosts)
+
+    def ports_of(self, name: str) -> list[int]:
+        """Those on which a name is granted. For the world they stand for all."""
+        from sandbox.grant import endpoints
+
+        if not self.grant:
+            return []
+        found = [
+            port
+            for held in _hosts(self.grant)
+            for port in endpoints.parse(held).ports
+            if endpoints.covers(held, endpoints.join(name, port))
+        ]
+        return found + [*endpoints.WEB_PORTS] * (WORLD in self.grant.primitives)
+
+    @property
     def has_mcp(self) -> bool:
         return any(service.kind == "mcp" for service in self.services.values())
 
@@ -63,7 +97,7 @@ def plan_routes(
     """With `observed`, `grant` is enforced and what `observed` lacks is only reported."""
     granted = _granted_services(grant, services)
     named = grant.instances(ENDPOINT)
-    hosts = [endpoint for endpoint in named if not endpoint.startswith("unix:")]
+    hosts = _hosts(grant)
     sockets = [endpoint[5:] for endpoint in named if endpoint.startswith("unix:")]
     sockets += [path for path in grant.instances(SIGNING) if path.startswith("/")]
     listeners = [Listener("unix", path, target=path) for path in dict.fromkeys(sockets)]
@@ -72,6 +106,12 @@ def plan_routes(
 
     listeners += _loopback_listeners(hosts)
     taken = {listener.port for listener in listeners}
+    for port in taken & (served := {one.port for one in grant.publish}):
+        raise Refused(
+            f"--publish: inside the run, port {port} leads to the host's, which the grant names; "
+            "have the server use another"
+        )
+    taken |= served
     ports = (port for port in count(FIRST_PORT) if port not in taken)
     listeners.append(Listener("proxy", LOOPBACK, next(ports)))
     env = _proxy_variables(listeners[-1])
@@ -95,6 +135,10 @@ def plan_routes(
 
 def listener_url(listener: Listener) -> str:
     return f"http://{listener.address}:{listener.port}"
+
+
+def _hosts(grant: Grant) -> list[str]:
+    return [one for one in grant.instances(ENDPOINT) if not one.startswith("unix:")]
 
 
 def _granted_services(grant: Grant, services: "Mapping[str, Service]") -> "dict[str, Service]":

@@ -4,10 +4,10 @@ import asyncio
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import h11
 
@@ -21,7 +21,8 @@ from sandbox.gateway.metering.meter import Meter
 from sandbox.gateway.problems import Problem
 from sandbox.gateway.proxy.egress import Egress
 from sandbox.gateway.proxy.listener import ProxyConnection
-from sandbox.gateway.routes import Listener, Routes, listener_url
+from sandbox.gateway.publishing import Entrances, open_listeners
+from sandbox.gateway.routes import LOOPBACK, Listener, Routes, listener_url
 from sandbox.gateway.service_listener import ServiceConnection, ServiceListener
 from sandbox.gateway.services.credentials import load_secret
 from sandbox.gateway.services.permits import Permits
@@ -30,6 +31,7 @@ from sandbox.gateway.transport.links import Abandoned, Link, Links
 from sandbox.gateway.transport.relay import relay
 from sandbox.grant import endpoints
 from sandbox.grant.model import Grant
+from sandbox.grant.openings import Published
 from sandbox.grant.primitives import ENDPOINT
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ __all__ = ["Gateway", "Traffic"]
 
 MAX_CONNECTIONS = 1024
 DELIVERY_SECONDS = 2
+_RETRY_SECONDS = 2
 # Descriptors: the loop's own, and a connection's two ends.
 _FOR_LOOP, _FOR_CONNECTION = 3, 2
 _SPEAKS_HTTP = ("proxy", "service")
@@ -88,6 +91,8 @@ class Gateway:
                     Meter(name, service, grant, budget, self._ledger),
                     self._ledger,
                 )
+        self._routes, self._look_ups = routes, 0
+        self.entrances: Entrances = above.entrances if above else Entrances()
         self._listening: dict[Link, Listener] = {}
         self._closing = asyncio.Event()
         self._lock, self._is_closed = threading.Lock(), False
@@ -119,9 +124,23 @@ class Gateway:
         """Takes over a listening socket."""
         self._hand(self._listen, listener, descriptor)
 
+    def publish(self, ports: Sequence[Published], *, shares_host: bool) -> None:
+        """Raises Refused."""
+        for plain in open_listeners(ports, shares_host=shares_host):
+            self.listen(Listener("published", *plain.getsockname()[:2]), plain.detach())
+
     def adopt(self, listener: Listener, descriptor: int) -> None:
         """Takes over one connection that was made to `listener`."""
         self._hand(self._welcome, listener, descriptor)
+
+    def adopt_direct(self, listener: Listener, gate: int, caller: int) -> None:
+        """Takes over a connection that `cell/connect_calls.c` left waiting at `gate`."""
+        self._hand(self._welcome, listener, gate, caller)
+
+    def look_up(self, name: str, respond: Callable[[str | None], None]) -> None:
+        """`respond` gets the address that `name` has inside the run, or None if it has none."""
+        future = asyncio.run_coroutine_threadsafe(self._look_up(name), self._loop)
+        future.add_done_callback(lambda _: respond(None if future.cancelled() else future.result()))
 
     def deliver(self) -> None:
         """A program may send and exit at once, and expect the kernel to see its bytes out."""
@@ -150,15 +169,14 @@ class Gateway:
 
         return {one.name: McpService(one, self._dial, self._links, start) for one in listeners}
 
-    def _hand(
-        self, take: Callable[[Listener, socket.socket], None], listener: Listener, descriptor: int
-    ) -> None:
-        plain = socket.socket(fileno=descriptor)
+    def _hand(self, take: Callable[..., None], listener: Listener, *descriptors: int) -> None:
+        sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
         with self._lock:
-            if self._is_closed:
-                plain.close()
-            else:
-                self._loop.call_soon_threadsafe(take, listener, plain)
+            if not self._is_closed:
+                self._loop.call_soon_threadsafe(take, listener, *sockets)
+                return
+        for plain in sockets:
+            plain.close()
 
     def _run(self) -> None:
         self._loop.run_until_complete(self._until_closed())
@@ -179,6 +197,17 @@ class Gateway:
         while self._links.undelivered and time.monotonic() < deadline:
             await asyncio.sleep(0.001)
 
+    async def _look_up(self, name: str) -> str | None:
+        # Each that waits holds a descriptor. Past the limit the connection will look the name up.
+        if self._look_ups >= MAX_CONNECTIONS or not self._share.take(1):
+            return await self._egress.look_up(name, [])
+        self._look_ups += 1
+        try:
+            return await self._egress.look_up(name, self._routes.ports_of(name))
+        finally:
+            self._look_ups -= 1
+            self._share.give_back(1)
+
     def _listen(self, listener: Listener, plain: socket.socket) -> None:
         plain.listen(socket.SOMAXCONN)
         link = Link(self._links, plain)
@@ -198,26 +227,27 @@ class Gateway:
             pass  # Out of descriptors: the child waits in the backlog until some are free.
         self._loop.call_later(0.02, self._accept, link)
 
-    def _welcome(self, listener: Listener, plain: socket.socket) -> None:
-        count = len(self._connections)
-        if count >= MAX_CONNECTIONS or not self._share.take(_FOR_CONNECTION):
-            self._turn_away(listener, plain, count)
-            return
-        try:
+    def _welcome(
+        self, listener: Listener, plain: socket.socket, caller: socket.socket | None = None
+    ) -> None:
+        count, needed = len(self._connections), _FOR_CONNECTION + bool(caller)
+        with ExitStack() as cleanup, suppress(OSError):
+            cleanup.enter_context(caller or nullcontext())
+            if count >= MAX_CONNECTIONS or not self._share.take(needed):
+                self._turn_away(listener, plain, count)
+                return
+            cleanup.callback(self._share.give_back, needed)
             link = Link(self._links, plain)
-        except OSError:
-            self._share.give_back(_FOR_CONNECTION)
-            return
-        if listener.kind not in _SPEAKS_HTTP:
-            self._links.undelivered.add(link)
-        task = self._loop.create_task(self._serve(listener, link))
-        self._connections[task] = link
-        # Not in the task, which may be cancelled before it starts.
-        task.add_done_callback(self._forget)
+            if listener.kind in ("tcp", "unix"):
+                self._links.undelivered.add(link)
+            task = self._loop.create_task(self._serve(listener, link, caller))
+            self._connections[task] = link
+            # Not in the task, which may be cancelled before it starts.
+            task.add_done_callback(partial(self._forget, cleanup.pop_all()))
 
-    def _forget(self, task: asyncio.Task[None]) -> None:
+    def _forget(self, cleanup: ExitStack, task: asyncio.Task[None]) -> None:
         self._connections.pop(task).close()
-        self._share.give_back(_FOR_CONNECTION)
+        cleanup.close()
 
     def _turn_away(self, listener: Listener, plain: socket.socket, count: int) -> None:
         why = f"more than {count} connections are open"
@@ -228,7 +258,7 @@ class Gateway:
             if listener.kind in _SPEAKS_HTTP:
                 plain.send(_BUSY % why.encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
-    async def _serve(self, listener: Listener, link: Link) -> None:
+    async def _serve(self, listener: Listener, link: Link, caller: socket.socket | None) -> None:
         try:
             if link.socket.family != socket.AF_UNIX:
                 link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -238,6 +268,10 @@ class Gateway:
                 await self._mcp[listener.target].serve(link)
             elif listener.kind == "service":
                 await ServiceConnection(link, self._services[listener.target], self._dial).serve()
+            elif caller:
+                await self._connect_directly(listener, link, caller)
+            elif listener.kind == "published":
+                await self._let_in(listener, link)
             else:
                 await self._pass_through(listener, link)
         except (OSError, Problem, Abandoned, h11.ProtocolError):
@@ -251,7 +285,38 @@ class Gateway:
             target = endpoints.parse(listener.target)
             way, tally = await self._egress.admit(target.host, target.ports[0])
             far = await self._dial.connect(way)
-        try:
+        with closing(far):
             await relay(link, far, tally)
-        finally:
-            far.close()
+
+    async def _connect_directly(
+        self, listener: Listener, gate: Link, caller: socket.socket
+    ) -> None:
+        """The child's socket is calling `gate`, which is silent. `caller` has the same port."""
+        began, target = time.monotonic(), endpoints.parse(listener.target)
+        try:
+            way, tally = await self._egress.admit(target.host, target.ports[0])
+            far = await self._dial.connect(way)
+        except Problem:
+            # TCP's next try is refused. Until then no other program may get the port.
+            gate.close()
+            await asyncio.sleep(time.monotonic() - began + _RETRY_SECONDS)
+            return
+        is_mapped = caller.family == socket.AF_INET6 and ":" not in listener.address
+        with closing(far):
+            caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            with suppress(BlockingIOError):
+                caller.connect(("::ffff:" * is_mapped + listener.address, listener.port))
+            gate.close()
+            task = cast(asyncio.Task[None], asyncio.current_task())
+            link = self._connections[task] = Link(self._links, caller)
+            await relay(link, far, tally)
+
+    async def _let_in(self, listener: Listener, link: Link) -> None:
+        # What a run answers is a way out too.
+        place = endpoints.join(LOOPBACK, listener.port)
+        await self._checkpoint.enter(place, place, [ENDPOINT], [ENDPOINT])
+        with closing(Link(self._links, self.entrances.connect(listener.port))) as inner:
+            inner.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            tally = self._ledger.tally(ENDPOINT, f"published port {listener.port}")
+            tally.connections += 1
+            await relay(inner, link, tally)

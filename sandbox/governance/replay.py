@@ -9,6 +9,7 @@ from typing import Any
 from sandbox.errors import Refused
 from sandbox.grant.limits import Limits
 from sandbox.grant.model import Grant, Site
+from sandbox.grant.openings import published
 from sandbox.grant.primitives import PRIMITIVES, SELF
 from sandbox.policy.ask import Ask
 from sandbox.policy.history import ASK
@@ -68,6 +69,8 @@ def _ask(record: dict[str, Any], kept: dict[str, Any]) -> Ask:
         home=stored["home"],
         spawn=stored["spawn"],
         staged=bool(record.get("stage")),
+        publish=tuple(map(published, record["terms"].get("publish", ()))),
+        devices=tuple(record["terms"].get("devices", ())),
         site=Site(kept["project"]),
         models=None if stored["models"] is None else tuple(stored["models"]),
     )

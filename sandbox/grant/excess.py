@@ -15,6 +15,7 @@ from sandbox.grant import coverage, parts
 from sandbox.grant.guarded import PATHS, is_of_kind
 from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant, Primitives, amounts_to
+from sandbox.grant.openings import covers_device
 from sandbox.grant.primitives import (
     ENDPOINT,
     EXECUTE,
@@ -223,6 +224,12 @@ def _terms(grant: Grant, ceiling: Grant) -> Iterator[Excess]:
     for home in dict.fromkeys((grant.home, *grant.homes)):
         if home and home not in (ceiling.home, *ceiling.homes):
             yield Excess("home", home)
+    open_ports = {one.host_port for one in ceiling.publish}
+    for port in sorted({one.host_port for one in grant.publish} - open_ports):
+        yield Excess("publish", str(port))
+    for name in grant.devices:
+        if not covers_device(ceiling.devices, name):
+            yield Excess("devices", name)
     if ceiling.models is not None:
         allowed, bound = frozenset(ceiling.models), ", ".join(ceiling.models) or "none"
         models = [None] if grant.models is None else grant.models

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from sandbox.grant.altitudes import ALTITUDES
 from sandbox.grant.limits import Limits
+from sandbox.grant.openings import Published
 from sandbox.grant.packet import FileInstance, Packet, Tier
 from sandbox.grant.parts import service_of
 from sandbox.grant.primitives import ENDPOINT, SELF, WORLD
@@ -58,6 +59,8 @@ class Grant:
     spawn_inferred: bool = False
     # Whether it writes the project only in a stage.
     staged: bool = False
+    publish: tuple[Published, ...] = ()
+    devices: tuple[str, ...] = ()
     site: Site | None = None
 
     def instances(self, primitive: str) -> tuple[str, ...]:

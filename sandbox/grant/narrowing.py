@@ -25,6 +25,8 @@ from sandbox.grant.settle import settle
 _REFUSALS = {
     "env.pass": "{holder} does not hold the variable {item}; give a value in env.set",
     "home": "{holder} has no kept home {item} among its homes; remove the key",
+    "publish": "{holder} may not publish on the host's port {item}; give it that port first",
+    "devices": "{holder} does not hold the device {item}; give it that device first",
     "models": "{holder} may not use {item}; it may use {bound}",
     "limits": "{item} is above the {bound} of {holder}; lower it or leave it out",
     "spawn": '{holder} may not start runs; set "spawn": false',

@@ -7,7 +7,7 @@ from sandbox.grant.altitudes import ALTITUDES
 from sandbox.grant.coverage import kind_of
 from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant, amounts_to
-from sandbox.grant.primitives import PRIMITIVES, SELF_GRANT
+from sandbox.grant.primitives import ENDPOINT, PRIMITIVES, SELF_GRANT, WRITE_HOST
 
 _MUST_NAME = {
     "endpoint": 'name the hosts, such as ["example.com"], or grant send.endpoint.world',
@@ -52,4 +52,8 @@ def _above(grant: Grant, level: str) -> str | None:
         is_whole = not {"/", ALL}.isdisjoint(grant.instances(primitive))
         if PRIMITIVES[primitive].instances == "host-path" and is_whole and not altitude.whole_host:
             return f"{primitive} on the whole host"
+    if grant.publish and not altitude.permits(ENDPOINT):
+        return "--publish"
+    if grant.devices and not altitude.permits(WRITE_HOST):
+        return "--device"
     return "spawn" if grant.spawn and not altitude.starts else None

@@ -27,6 +27,8 @@ def plan(setup: Setup, rules: Filter, done: Collection[Step], open_files: int) -
     parts += _command(setup, open_files)
     parts += [_usual("abi", b"", setup.landlock_abi), rules.records]
     parts += [_usual("listener", address, port) for address, port in setup.listeners]
+    parts += [_usual("name server", setup.name_server)] if setup.name_server else []
+    parts += [record("publish", b"", port) for port in setup.published]
     parts += [record("scratch bytes", b"", setup.scratch_bytes)] if setup.scratch_bytes else []
     ruled: dict[str, int] = {}
     for path, rights in setup.rules:

@@ -35,10 +35,15 @@ _CHANGING = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC)
 _AT_FLAGS = {"AT_SYMLINK_NOFOLLOW": 0x100, "AT_REMOVEDIR": 0x200}
 _AT_EMPTY_PATH = 0x1000
 _SET_DUMPABLE = 4
+# As in `cell/datagram_calls.c`.
+_DATAGRAM_SOCKETS = range(896, 1024)
+# Options that join a multicast or anycast group, which the host would announce to its network.
+_JOINS = {socket.IPPROTO_IP: (35, 39, 42, 46), socket.IPPROTO_IPV6: (20, 27, 42, 46)}
 _SET_FOREGROUND = 0x5410  # TIOCSPGRP
 
 # (errno or action, call, conditions); a condition is (argument, comparison, value[, value]).
-Rule = tuple[int, str, list[tuple[Any, ...]]]
+Conditions = list[tuple[Any, ...]]
+Rule = tuple[int, str, Conditions]
 
 
 class Filter(NamedTuple):
@@ -107,7 +112,7 @@ def _compile(features: frozenset[str]) -> Filter:
 
     lists, unknown = table("syscalls"), pyseccomp.ERRNO(errno.ENOSYS)
     allowed = lists["allow"].split()
-    allowed += [] if SHARED_HOST in features else lists["ipc"].split()
+    allowed += lists["notify"]["ipc"] if SHARED_HOST in features else lists["ipc"].split()
     allowed += [] if NO_LANDLOCK in features else lists["debugging"].split()
     calls = _calls(features | ({"access", "status"} if "redirects" in features else set()))
     some_opens = _calls(["opens"]) if "changes" in features and "opens" not in features else {}
@@ -117,6 +122,10 @@ def _compile(features: frozenset[str]) -> Filter:
             flags = some_opens[name].arguments.index("flags")
             rules += [(pyseccomp.NOTIFY, name, [_has(flags, flag)]) for flag in _CHANGING]
             rules.append((pyseccomp.ALLOW, name, [(flags, "MASKED_EQ", sum(_CHANGING), 0)]))
+        elif name in calls and name.startswith(("write", "send", "recv")):
+            chosen, others = _on_datagram_sockets(name)
+            rules += [(pyseccomp.NOTIFY, name, conditions) for conditions in chosen]
+            rules += [(pyseccomp.ALLOW, name, conditions) for conditions in others]
         elif name in ("newfstatat", "statx") and name in calls:
             # This is how C libraries spell fstat.
             flags = calls[name].arguments.index("flags")
@@ -165,6 +174,17 @@ def _equals(argument: int, value: int) -> tuple[Any, ...]:
 
 def _has(argument: int, bits: int) -> tuple[Any, ...]:
     return (argument, "MASKED_EQ", bits, bits)
+
+
+def _on_datagram_sockets(name: str) -> tuple[list[Conditions], list[Conditions]]:
+    """When such a call goes to the broker, and when it does not."""
+    first, count = _DATAGRAM_SOCKETS.start, len(_DATAGRAM_SOCKETS)
+    inside: Conditions = [(0, "MASKED_EQ", 2**64 - count, first)]
+    outside: list[Conditions] = [[(0, "LT", first)], [(0, "GE", first + count)]]
+    if name != "sendto":
+        return [inside], outside
+    unaddressed = (4, "EQ", 0)
+    return [[(4, "NE", 0)], [*inside, unaddressed]], [[*one, unaddressed] for one in outside]
 
 
 def _refusals(features: frozenset[str]) -> Iterator[Rule]:
@@ -223,15 +243,24 @@ def _socket_refusals(features: frozenset[str]) -> Iterator[Rule]:
 
     if OPEN_UNIX_SOCKETS in features:
         # A datagram names its address in memory, with no connect for the broker to make.
+        yield errno.EACCES, "socket", of_type(socket.AF_UNIX, socket.SOCK_DGRAM)
         for name in ("socket", "socketpair"):
-            for kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
-                yield errno.EACCES, name, of_type(socket.AF_UNIX, kind)
+            yield errno.EACCES, name, of_type(socket.AF_UNIX, socket.SOCK_RAW)
     if SHARED_HOST in features:
         for family in (socket.AF_INET, socket.AF_INET6):
-            for other in range(socket.SOCK_STREAM + 1, 11):
+            for other in range(socket.SOCK_DGRAM + 1, 11):
                 yield errno.EACCES, "socket", of_type(family, other)
             streams = of_type(family, socket.SOCK_STREAM)
             yield errno.EPROTONOSUPPORT, "socket", [*streams, (2, "GT", socket.IPPROTO_TCP)]
+            datagrams = of_type(family, socket.SOCK_DGRAM)
+            yield errno.EPROTONOSUPPORT, "socket", [*datagrams, (2, "GT", socket.IPPROTO_UDP)]
+            yield errno.EACCES, "socket", [*datagrams, (2, "EQ", socket.IPPROTO_ICMP)]
+        for level, options in _JOINS.items():
+            for option in options:
+                yield errno.ENODEV, "setsockopt", [_equals(1, level), _equals(2, option)]
+        # The broker sends each datagram whole, so libraries must not find the kernel's batching.
+        for name in ("setsockopt", "getsockopt"):
+            yield errno.ENOPROTOOPT, name, [_equals(1, socket.IPPROTO_UDP)]
         # TCP Fast Open connects without connect.
         for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
             yield errno.EOPNOTSUPP, name, [_has(flags, int(socket.MSG_FASTOPEN))]

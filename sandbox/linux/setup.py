@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 PRIVATE = "/sandbox"
-# Answers no query, and tells the record which names were asked for.
-NAME_SERVER = ("127.0.0.53", 53)
+NAME_SERVER = "127.0.0.53"
 
 StepKind = Literal[
     "folder", "file", "link", "shortcut", "bind", "scratch", "blank", "mask", "show", "pin", "stage"
@@ -57,3 +56,6 @@ class Setup(NamedTuple):
     filter_features: tuple[str, ...] | None
     # None if the filter sends no call to it.
     broker: Broker | None
+    # Where a run with a network namespace has one.
+    name_server: str | None = None
+    published: tuple[int, ...] = ()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from sandbox.base import paths
+from sandbox.gateway.routes import Routes
 from sandbox.grant.limits import Limits
 from sandbox.linux import setup
 from sandbox.linux.rights import DEVICE, READ, VISIBLE, WRITE
@@ -26,11 +27,12 @@ def tables(
     cwd: str,
     traces: bool,
     aliases: Mapping[str, str],
-    sockets: Iterable[str],
+    routes: Routes,
 ) -> setup.Broker:
     shares_host = own.folder != setup.PRIVATE
     # A project that is a mount of its own stays in its place, whatever happens on the host.
     zone = resolver.zone
+    sockets = (one.address for one in routes.listeners if one.kind == "unix")
     reached = (cwd, own.home, own.folder, *sockets)
     marked = {
         setup.PINNED: layout.pinned,
@@ -61,6 +63,8 @@ def tables(
             "counts execs": bool(limits.processes),
             "makes sockets": "sockets" in features,
             "other owners": bool(layout.foreign),
+            "direct": routes.direct,
+            "memory": limits.memory or 0,
             "file size": limits.file_size or 0,
         },
     )

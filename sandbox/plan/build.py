@@ -13,12 +13,13 @@ from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant
 from sandbox.linux import seccomp
 from sandbox.linux.rights import CONNECT, DEVICE, EXECUTE, READ, VISIBLE, WRITE
-from sandbox.linux.setup import NAME_SERVER, PRIVATE, Setup, Step
+from sandbox.linux.setup import PRIVATE, Setup, Step
 from sandbox.linux.syscalls import MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY
 from sandbox.plan import (
     brokering,
     catalog,
     command,
+    devices,
     environment,
     filtering,
     held,
@@ -58,6 +59,8 @@ def build(
     parent: Plan | None = None,
 ) -> Plan:
     """`folder` is the run's private folder on the host, in a tier without namespaces."""
+    if host.tier == "node" and (grant.publish or grant.devices):
+        raise Refused("isolation: the node tier has no --publish or --device; use another tier")
     agents = parent.grant.instances(p.SIGNING) if parent else None
     grant = sockets.checked(grant, resolver, call.environ, agents)
     kept = private.kept_home(host.state, resolver.project, grant.home) if grant.home else None
@@ -101,7 +104,7 @@ def build(
     steps += [("shortcut", path, real, 0) for path, real in aliases.items() if mounting]
     steps += staging.steps(call.stage, files.granted) if call.stage else []
     layout = lay_out(files, own_regions, mounting, host.landlock_abi)
-    features, broker = filtering.features(host, call, layout, files.runtime), None
+    features, broker = filtering.features(host, call, layout, files.runtime, routes), None
     if features and seccomp.notifies(features):
         broker = brokering.tables(
             files,
@@ -113,12 +116,12 @@ def build(
             cwd=call.cwd,
             traces=call.trace,
             aliases=aliases,
-            sockets=[one.address for one in routes.listeners if one.kind == "unix"],
+            routes=routes,
         )
     files.held_by_name = files.surveyor.given.holds_names
     listeners = [(listener.address, listener.port) for listener in routes.listeners]
     listeners += [(own.socket, 0)] if grant.spawn else []
-    listeners += [NAME_SERVER] if call.trace and mounting else []
+    answers_names = mounting and (call.trace or routes.direct)
     limits = grant.limits
     rlimits = {"RLIMIT_CPU": limits.cpu_seconds, "RLIMIT_FSIZE": limits.file_size}
     rlimits["RLIMIT_NPROC"] = shares.of_processes() if host.own_sessions else None
@@ -141,6 +144,8 @@ def build(
         scratch_bytes=limits.scratch,
         filter_features=features,
         broker=broker,
+        name_server=sockets.name_server(files.view) if answers_names else None,
+        published=tuple(one.port for one in grant.publish),
     )
     return Plan(
         grant=grant,
@@ -304,6 +309,9 @@ def _places(
         steps += [("scratch", own.slash_tmp, "", attributes)]
         regions[own.slash_tmp] = scratch_rights
         steps += [("file", own.assets + path, text, 0o444) for path, text in made_up.items()]
+    if grant.devices:
+        shown, opened = devices.places(grant.devices, mounts=bool(mounting))
+        steps, regions = steps + shown, regions | opened
     steps += [("folder", own.assets, "", 0o555 if mounting else 0)]
     steps += private.mcp_client(own) if call.has_mcp and not grant.spawn else []
     steps += [("file", path, content, 0o444) for path, content in assets.items()]

@@ -12,7 +12,7 @@ from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant
 from sandbox.grant.primitives import EXECUTE as EXECUTE_HOST
 from sandbox.linux.rights import EXECUTE, READ
-from sandbox.plan import disk, git_settings, profiles, programs
+from sandbox.plan import devices, disk, git_settings, profiles, programs
 from sandbox.plan.fences import PACKAGE, site_folders
 from sandbox.plan.model import Host, Invocation, Plan
 from sandbox.plan.private import Private
@@ -101,6 +101,8 @@ def with_runtime(
     if grant.spawn:
         for folder in (PACKAGE, f"{DATA_ROOT}/policies", f"{DATA_ROOT}/profiles", *site_folders()):
             runtime.add_readable(resolver.canonical(folder))
+    for spelled in devices.driver_files(grant.devices):
+        runtime.add_readable(resolver.canonical(spelled))
     for name in _SHARED_ETC if host.tier == "node" else ():
         runtime.add_readable(resolver.canonical(f"/etc/{name}"))
     return Command(program, call.command, entry), runtime

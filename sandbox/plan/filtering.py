@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from functools import cache
 
+from sandbox.gateway.routes import Routes
 from sandbox.linux import landlock, seccomp, syscalls
 from sandbox.linux.rights import READ
 from sandbox.plan.layout import Layout
@@ -14,18 +15,19 @@ _borrowing_error = cache(syscalls.borrowing_error)
 
 
 def features(
-    host: Host, call: Invocation, layout: Layout, runtime: Runtime
+    host: Host, call: Invocation, layout: Layout, runtime: Runtime, routes: Routes
 ) -> tuple[str, ...] | None:
     # Only the broker can open the folders above the working directory.
     more = ["opens"] * any("{above}" in profile.routine for profile in runtime.profiles.values())
-    return None if host.tier == "node" else tuple(sorted({*_features(host, call, layout), *more}))
+    found = {*_features(host, call, layout, routes), *more}
+    return None if host.tier == "node" else tuple(sorted(found))
 
 
-def _features(host: Host, call: Invocation, layout: Layout) -> Iterator[str]:
+def _features(host: Host, call: Invocation, layout: Layout, routes: Routes) -> Iterator[str]:
     abi, shares_host = host.landlock_abi, host.tier == "landlock"
     acts = shares_host or bool(layout.brokered)
     if call.trace:
-        yield from ("opens", "changes", "connections")
+        yield from ("opens", "changes", "connections", "binds")
     if shares_host or any(rights & READ for rights in layout.brokered.values()):
         yield "opens"
     if call.learning or layout.foreign:
@@ -38,13 +40,17 @@ def _features(host: Host, call: Invocation, layout: Layout) -> Iterator[str]:
         yield "metadata"
     if shares_host:
         yield from (seccomp.SHARED_HOST, "connections", "scheduling", "redirects")
-        yield from ("sockets",) if _borrowing_error() else ()
+        yield from ("datagrams", "ipc")
+    if routes.direct:
+        yield "connections"
+    if (shares_host or routes.direct) and _borrowing_error():
+        yield "sockets"
     if abi < landlock.FENCES_TRUNCATE and acts:
         yield seccomp.OPEN_TRUNCATE
     if abi < landlock.FENCES_SIGNALS and (shares_host or not host.own_sessions):
         yield from (seccomp.OPEN_SIGNALS, *(["signals"] if shares_host else []))
     if abi < landlock.FENCES_UNIX_SOCKETS:
-        yield from ("connections", seccomp.OPEN_UNIX_SOCKETS)
+        yield from ("connections", "pairs", seccomp.OPEN_UNIX_SOCKETS)
     if call.terminal and not (shares_host or host.own_sessions):
         yield "terminal"
     if not abi:

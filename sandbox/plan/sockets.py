@@ -1,9 +1,12 @@
-"""A Unix socket counts as what it confers, whichever primitive names it."""
+"""A run's sockets. A Unix socket counts as what it confers, whichever primitive names it."""
 
 import os
+import re
 import stat
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from ipaddress import IPv4Address
 
 from sandbox.base import paths
 from sandbox.base.globs import is_among
@@ -12,11 +15,15 @@ from sandbox.errors import Refused
 from sandbox.grant.instances import ALL
 from sandbox.grant.model import Grant
 from sandbox.grant.primitives import ENDPOINT, SELF_GRANT, SIGNING
+from sandbox.linux.rights import READ
+from sandbox.linux.setup import NAME_SERVER
 from sandbox.plan import disk
 from sandbox.plan.resolve import UNIX, Resolver
+from sandbox.plan.view import View
 
 # Beside the socket of `sandbox serve`, so that any launcher can tell what it is.
 SERVING_MARK = ".launcher"
+_RESOLV_CONF = "/etc/resolv.conf"
 
 
 def confers(path: str, environ: Mapping[str, str]) -> str:
@@ -26,6 +33,19 @@ def confers(path: str, environ: Mapping[str, str]) -> str:
         if is_among(paths.name(path), names):
             return str(primitive)
     return SIGNING if path == os.path.realpath(environ.get("SSH_AUTH_SOCK") or "/") else ENDPOINT
+
+
+def name_server(view: View) -> str:
+    """Where a child sends its queries. One that is shown the host's resolv.conf follows that."""
+    if not view.rights(_RESOLV_CONF) & READ:
+        return NAME_SERVER
+    real = disk.follow(_RESOLV_CONF, {})
+    text = disk.head(real, 2**16) if view.rights(real) & READ else b""
+    for address in re.findall(rb"(?m)^nameserver[ \t]+(\S+)", text):
+        with suppress(ValueError):
+            if not IPv4Address(address.decode()).is_multicast:
+                return str(address.decode())
+    return "127.0.0.1"
 
 
 def agents(environ: Mapping[str, str], home: str) -> list[str]:

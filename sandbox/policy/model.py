@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_v
 from sandbox.base.documents import Document, suggestion
 from sandbox.base.globs import is_glob
 from sandbox.gateway.services.model import Services
-from sandbox.grant import instances, spelling
+from sandbox.grant import instances, openings, spelling
 from sandbox.grant.limits import Count, Limits, Seconds
 from sandbox.grant.packet import (
     Altitude,
@@ -56,6 +56,7 @@ def _distinct(table: Any) -> Any:
     return table
 
 
+Port = Annotated[int, BeforeValidator(lambda given: openings.published(given).host_port)]
 Distinct = BeforeValidator(_distinct)
 PublicKey = Annotated[str, AfterValidator(_public_key)]
 Autonomy = Annotated[Literal["sense", "veto", "propose", "act"], BeforeValidator(_tidy)]
@@ -77,6 +78,8 @@ class Role(Document):
     models: list[Name] | None = None
     variables: list[VariableName] | None = None
     homes: list[Name] = []
+    publish: list[Port] = []
+    devices: list[Annotated[str, AfterValidator(openings.device)]] = []
     spawn: StrictBool | None = None
     isolation: Annotated[Tier | Literal["auto"], BeforeValidator(_tidy)] = "auto"
     projects: list[Annotated[str, AfterValidator(_root)]] | None = None

@@ -9,6 +9,7 @@ from sandbox.grant.instances import ALL
 from sandbox.grant.limits import Limits
 from sandbox.grant.model import Grant
 from sandbox.grant.narrowing import written_by
+from sandbox.grant.openings import Published
 from sandbox.grant.packet import FileInstance
 from sandbox.grant.primitives import PRIMITIVES, SELF, SERVICE_PRIMITIVES
 from sandbox.grant.settle import settle
@@ -69,6 +70,8 @@ def ceiling_of(policy: Policy, name: str) -> Grant:
             env_pass=(ALL,) if role.variables is None else tuple(role.variables),
             limits=role.limits or Limits(),
             homes=tuple(role.homes),
+            publish=tuple(Published(port, port) for port in role.publish),
+            devices=tuple(role.devices),
             spawn=bool(role.spawn),
             isolation=role.isolation,
             models=None if role.models is None else tuple(role.models),

@@ -134,6 +134,8 @@ class Terms(Part):
     limits: dict[str, float] = {}
     spawn: bool = False
     home: str | None = None
+    publish: list[str] = []
+    devices: list[str] = []
     expires_at: str | None = None
     # What a person's answers could add, under `--ask`.
     askable: dict[str, list[str]] = {}

@@ -18,6 +18,7 @@ ACCEPTABLE = (
     *PRIMITIVES,
     *("unit", "held", "exposure", "needs", "isolation", "observe", "deny", "spawn", "altitude"),
     *("id", "env", "env.pass", "env.set", "models", "home", "stage", "expires_at", "read_only"),
+    *("publish", "devices"),
     *(f"limits.{name}" for name in Limits.model_fields),
 )
 # A change to a policy is named by the path to its key, which starts with one of these.

@@ -21,6 +21,8 @@ _TERMS = {
     "deny": ("dropped", "added"),
     "read_only": ("dropped", "added"),
     "env.pass": ("gained", "lost"),
+    "publish": ("answers on this port of the host", "no longer published"),
+    "devices": ("gained", "lost"),
     "models": ("gained", "lost"),
     "limits": ("raised", "lowered"),
     "spawn": ("may start runs", "may no longer start runs"),
@@ -70,6 +72,8 @@ def _nothing_like(grant: Grant) -> Grant:
         spawn=False,
         home=None,
         homes=(),
+        publish=(),
+        devices=(),
     )
 
 

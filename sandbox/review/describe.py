@@ -148,6 +148,8 @@ def _facts(record: Record, live: bool) -> Fields:
     yield "read-only", _some(terms.read_only)
     yield "variables", _some(terms.variables)
     yield "models", _some(terms.models or [])
+    yield "published", _some(terms.publish)
+    yield "devices", _some(terms.devices)
     yield "home", terms.home or ""
     yield "expires", terms.expires_at or ""
     if terms.spawn or record.children:

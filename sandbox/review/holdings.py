@@ -9,6 +9,7 @@ from sandbox.errors import Refused
 from sandbox.grant.excess import strength
 from sandbox.grant.limits import Limits
 from sandbox.grant.model import Grant, Site, amounts_to
+from sandbox.grant.openings import Published, published
 from sandbox.grant.primitives import EXECUTE, SELF
 from sandbox.grant.settle import lowest_altitude
 from sandbox.record.model import Record
@@ -82,6 +83,8 @@ def of_record(record: Record, source: str = "") -> Holding:
         altitude_inferred=record.altitude_inferred,
         deny=tuple(terms.deny),
         read_only=tuple(terms.read_only),
+        publish=_published(terms.publish, source),
+        devices=tuple(terms.devices),
         env_pass=tuple(terms.variables),
         limits=Limits().model_copy(update=terms.limits),
         home=terms.home,
@@ -147,6 +150,8 @@ def _widest_grant(grants: list[Grant]) -> Grant:
             update={name: max(each[name] for each in limits) for name in always_limited}
         ),
         homes=_union([each.home, *each.homes] if each.home else each.homes for each in grants),
+        publish=tuple({one for each in grants for one in each.publish}),
+        devices=_union(each.devices for each in grants),
         spawn=any(each.spawn for each in grants),
         node_permission=all(each.node_permission is not False for each in grants) and "auto",
         isolation=min((each.isolation for each in grants), key=strength),
@@ -162,6 +167,13 @@ def _granted(record: Record, primitive: str) -> tuple[str, ...]:
         return ()
     held = record.instances[primitive].held
     return tuple(name for name in held if primitive != EXECUTE or not name.startswith(HELPER))
+
+
+def _published(ports: list[str], source: str) -> tuple[Published, ...]:
+    try:
+        return tuple(map(published, ports))
+    except ValueError as error:
+        raise Refused(f"{source}: terms.publish: {error}") from None
 
 
 def _expiry(stamp: str | None, source: str) -> datetime | None:

@@ -20,7 +20,7 @@ from sandbox.review.compare import compare_grants
 Place = tuple[str, ...]
 
 _IN_GRANT = {"altitude", "grant", "deny", "limits", "models", "variables", "spawn", "isolation"}
-_IN_GRANT |= {"homes", "stage", "read_only"}
+_IN_GRANT |= {"homes", "publish", "devices", "stage", "read_only"}
 # Under these keys, more entries allow less. Under all others they allow more.
 _RESTRICTING = {"forbidden", "require_altitude"}
 # Leaving one of these out lifts a restriction.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from sandbox.base import clock, documents, paths, staging
 from sandbox.base.text import storable
 from sandbox.errors import Refused
+from sandbox.grant import openings
 from sandbox.grant.excess import strength
 from sandbox.grant.model import Grant, Site
 from sandbox.grant.narrowing import narrow, narrow_child
@@ -111,7 +112,11 @@ class Admission:
         if request.unreadable:
             raise Refused(request.unreadable)
         what = f"packet {self.unit}" if request.packet_path else "packet"
-        return open_packet(request.packet, what, self.unit, self._additions())
+        opened = open_packet(request.packet, what, self.unit, self._additions())
+        if opened.issuer and (request.publish or request.devices):
+            raise Refused(f"{what} is signed, so no flag can add to it; leave those flags out")
+        publish, devices = openings.of_flags(request.publish, request.devices)
+        return opened._replace(grant=replace(opened.grant, publish=publish, devices=devices))
 
     def decide(self, state: str, store: Store | None, *, dry: bool = False) -> Decision:
         request, parent, ceiling = self.request, self._parent, self._ceiling
@@ -270,6 +275,8 @@ class Admission:
             "--ask": request.ask,
             "learn": request.learning,
             f"--stage {request.stage}": request.stage is not None,
+            **{f"--publish {one}": True for one in plan.grant.publish},
+            **{f"--device {one}": True for one in plan.grant.devices},
         }
         program = plan.setup.program
         passed = environment.passed(plan.grant, call.environ, call.withheld)

@@ -76,6 +76,8 @@ def _explained(request: Request) -> dict[str, Any]:
         "creates": [shown(path) for path in plan.files.creates],
         "profiles": list(plan.files.runtime.profiles),
         "variables": sorted(setup.env),
+        "publish": [*map(str, grant.publish)],
+        "devices": list(grant.devices),
         "limits": grant.limits.stated(),
         "warnings": list(dict.fromkeys(plan.resolver.warnings)),
         "mounts": [
@@ -123,6 +125,8 @@ def as_text(found: dict[str, Any]) -> str:
         "Not fenced": found["unfenced"],
         "Created first": found["creates"],
         "Variables": [", ".join(found["variables"])],
+        "Published": found["publish"],
+        "Devices": found["devices"],
         "Limits": [f"{name} {value:.15g}" for name, value in found["limits"].items()],
         "Weaknesses": isolation["weaknesses"],
         "Warnings": found["warnings"],

@@ -8,28 +8,30 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from sandbox.base import clock
+from sandbox.gateway.routes import Listener
 from sandbox.grant.primitives import SERVICE_PRIMITIVES
 from sandbox.linux.cell import Cell
 from sandbox.linux.channel import Channel, Record, record
 from sandbox.linux.rights import READ
-from sandbox.linux.setup import NAME_SERVER
 from sandbox.plan.model import Plan
 from sandbox.record.model import Outcome
 from sandbox.supervisor import limits
 from sandbox.supervisor.callers import Caller, End
 from sandbox.supervisor.gauge import Gauge
 from sandbox.supervisor.nested import NestedRuns
-from sandbox.trace import lookups
 from sandbox.trace.events import Events
 from sandbox.trace.usage import Usage
 
 if TYPE_CHECKING:
     from sandbox.gateway.server import Gateway, Traffic
+    from sandbox.supervisor.name_server import NameServer
 
 SWITCH_SECONDS = 0.2
+_FOR_MONITOR = ("adopt", "direct", "query", "count")
 TIMED_OUT = 124
 KILLED = 128 + int(signal.SIGKILL)
 
@@ -129,12 +131,16 @@ class Monitor:
             descriptor = handed[name]
             if self._gateway and place in listeners:
                 self._gateway.listen(listeners[place], handed.pop(name))
-            elif place == NAME_SERVER:
-                self._readers[descriptor] = lambda d=descriptor: lookups.answer(
-                    d, plan.grant, self.usage
-                )  # type: ignore[misc]
             else:
                 self._readers[descriptor] = lambda d=descriptor: self._accept(d)  # type: ignore[misc]
+        if (names := handed.get("name server")) is not None:
+            self._readers[names] = lambda: self._name_server.answer_next(names)
+
+    @cached_property
+    def _name_server(self) -> "NameServer":
+        from sandbox.supervisor.name_server import NameServer
+
+        return NameServer(self._plan.routes, self._gateway, self.usage.denied)
 
     def _accept(self, descriptor: int) -> None:
         listener = socket.socket(fileno=descriptor)
@@ -145,19 +151,23 @@ class Monitor:
     def _take_events(self) -> bool:
         """Whether there may be more. One that needs an answer is the last of its batch."""
         events, descriptors = self._events.receive()
-        kind, port, _, address, _ = events[-1] if events else ("", 0, 0, "", b"")
+        kind = events[-1][0] if events else ""
         with self._lock:
-            self._trace.take(events[:-1] if kind in ("adopt", "count") else events)
-        for descriptor in descriptors:
-            self._adopt(address, port, descriptor)
+            self._trace.take(events[:-1] if kind in _FOR_MONITOR else events)
+        if descriptors:
+            self._adopt(events[-1], *descriptors)
         if kind == "count":
             self._sample()
             if not self._end:
                 self._events.send(record("go"))
         return bool(events)
 
-    def _adopt(self, address: str, port: int, descriptor: int) -> None:
-        """Takes over a connection that the broker made to the listener at that address."""
+    def _adopt(self, event: Record, descriptor: int, *more: int) -> None:
+        """Takes over a query's socket, or a connection that the broker made to that address."""
+        kind, port, own_port, address, detail = event
+        if kind == "query":
+            self._name_server.answer_on(descriptor, detail)
+            return
         listener = next(
             (
                 one
@@ -166,7 +176,11 @@ class Monitor:
             ),
             None,
         )
-        if listener and self._gateway:
+        if more and self._gateway:
+            target = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+            direct = Listener("direct", detail.decode(), own_port, target)
+            self._gateway.adopt_direct(direct, descriptor, *more)
+        elif listener and self._gateway:
             self._gateway.adopt(listener, descriptor)
         elif self._plan.grant.spawn:
             self.nested.welcome(descriptor)

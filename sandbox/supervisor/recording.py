@@ -110,6 +110,8 @@ def started(base: Record, plan: Plan, inherited: Reach) -> Record:
                 limits=grant.limits.stated(),
                 spawn=grant.spawn,
                 home=grant.home,
+                publish=[*map(str, grant.publish)],
+                devices=list(grant.devices),
                 expires_at=clock.stamp(grant.expires_at) if grant.expires_at else None,
             ),
             "warnings": _some(dict.fromkeys(resolver.warnings)),
@@ -200,6 +202,7 @@ def ended(start: Record, plan: Plan, outcome: Outcome, ending: Ending) -> Record
             "destinations": traffic.destinations if traffic else [],
             "calls": traffic.calls if traffic else [],
             "spend": ending.spend,
+            "warnings": [*start.warnings, *unpublished_hint(usage.unpublished)],
             "trace": model.Trace(
                 complete=gap is None, reason=gap, folded=folded, routine=routine[:50]
             ),
@@ -207,6 +210,11 @@ def ended(start: Record, plan: Plan, outcome: Outcome, ending: Ending) -> Record
             **_exposure(needs, plan),
         }
     )
+
+
+def unpublished_hint(ports: Iterable[int]) -> list[str]:
+    flags = " ".join(f"--publish {port}" for port in sorted(ports)[:3])
+    return [f"the command listened on a port; to reach it from outside, pass {flags}"] * bool(flags)
 
 
 def _held(plan: Plan) -> dict[str, model.Instances]:

@@ -48,6 +48,8 @@ class Request:
     # The fragment of a packet that its granting flags stand for.
     more: bytes = b""
     presets: tuple[str, ...] = ()
+    publish: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
     # The user at the other end of a socket, as the kernel gives it.
     uid: int | None = None
 
@@ -86,6 +88,8 @@ def of_message(message: protocol.Message) -> Request:
             stage=message.text("stage").strip() if message.has("stage") else None,
             more=message.raw("more"),
             presets=tuple(message.texts("preset")),
+            publish=tuple(message.texts("publish")),
+            devices=tuple(message.texts("device")),
         )
     except ValueError as error:
         raise Refused(f"request: {error}") from None

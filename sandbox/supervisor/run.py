@@ -173,6 +173,8 @@ class Run:
         self.live = LiveReach(self.id, admission, plan, supervisor.store, above)
         cleanup.callback(self.live.obey_orders)
         gateway = self._gateway(cleanup)
+        if gateway and not self.parent:
+            gateway.publish(plan.grant.publish, shares_host=tier != "full")
         cleanup.callback(decision.release, supervisor.store, self.id)
 
         self._writing = staged.Writing(plan, cleanup)
@@ -188,6 +190,10 @@ class Run:
         handed = dict(zip(said[3].splitlines(), descriptors, strict=True))
         if (counter := limits.open_cpu_counter(plan.grant.limits, cell.pid)) is not None:
             handed["cpu"] = counter
+        if gateway and "inward" in handed:
+            cleanup.enter_context(
+                gateway.entrances.joined(plan.grant.publish, handed.pop("inward"))
+            )
         self.monitor = Monitor(plan, self.nested, self._stop_reason, cell, handed, gateway, events)
         teardown.callback(self.monitor.close)
         cell.control.send(record("go"))
@@ -217,7 +223,7 @@ class Run:
         return self.supervisor.stopping or switch.stop_reason(self.supervisor.state, self.id)
 
     def _gateway(self, cleanup: ExitStack) -> "Gateway | None":
-        if not self.plan.routes.listeners:
+        if not (self.plan.routes.listeners or self.plan.grant.publish):
             return None
         from sandbox.gateway.server import Gateway
 

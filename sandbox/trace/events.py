@@ -32,7 +32,10 @@ _TYPE_BITS = 0o170000
 _PLAIN = {("read", S_IFREG): READ, ("delete", S_IFREG): DELETE, ("alter", S_IFREG): WRITE}
 _PLAIN |= {(kind, found): WRITE for kind in ("create", "write") for found in (0, S_IFREG)}
 _LOOPBACK = ("127.0.0.1", "::1", "0.0.0.0", "::")
-_BY_PROXY = "a host is reached through the gateway, so the program has to use the proxy variables"
+_HOST_IPC = (
+    "without namespaces they would be the host's, and outlast the run; "
+    "`sandbox doctor` says how to get the full tier"
+)
 _UNREADABLE = "the calls of a process could not be read"
 _HINTS = {
     "no detour": (
@@ -71,8 +74,8 @@ class Events:
             "unreadable": lambda *_: setattr(usage, "gap", _UNREADABLE),
             "endpoint": self._endpoint,
             "abstract": self._abstract,
-            # A client that tried before its server was up was not denied anything.
-            "listening": lambda host, port, _: usage.denied.forget(p.ENDPOINT, _named(host, port)),
+            "listening": self._listening,
+            "host ipc": lambda text, *_: usage.denied.add(p.SELF, text, "seccomp", None, _HOST_IPC),
         }
 
     def take(self, events: list[Record]) -> None:
@@ -159,10 +162,9 @@ class Events:
 
     def _endpoint(self, host: str, port: int, is_stream: int) -> None:
         denied, target = self._usage.denied, _named(host, port)
-        if is_stream and (host, port) != NAME_SERVER:
+        if is_stream and (host, port) != (NAME_SERVER, 53):
             layer = "network" if self._plan.tier == "full" else "supervisor"
-            hint = None if host in _LOOPBACK or host.startswith("127.") else _BY_PROXY
-            denied.add(p.ENDPOINT, target, layer, {p.ENDPOINT: [target]} if port else None, hint)
+            denied.add(p.ENDPOINT, target, layer, {p.ENDPOINT: [target]} if port else None)
         elif port and not is_stream:
             denied.add(p.ENDPOINT, target, "network", None, "only TCP passes the gateway")
 
@@ -170,6 +172,13 @@ class Events:
         self._plan.files.met.add("/")
         hint = "the project was moved during the run, so its files are refused; run it again"
         self._usage.denied.add(p.WRITE_PROJECT, project, "supervisor", None, hint)
+
+    def _listening(self, host: str, port: int, is_chosen: int) -> None:
+        # A client that tried before its server was up was not denied anything.
+        for spelling in (host, "localhost"):
+            self._usage.denied.forget(p.ENDPOINT, _named(spelling, port))
+        if is_chosen and port not in self._plan.setup.published:
+            self._usage.unpublished.add(port)
 
     def _abstract(self, name: str, *_: int) -> None:
         hint = "the host's abstract sockets are never reached"

@@ -2,7 +2,7 @@
 
 import os
 from functools import cached_property
-from stat import S_ISDIR, S_ISSOCK
+from stat import S_ISCHR, S_ISDIR, S_ISSOCK
 from typing import Any, Literal
 
 from sandbox.base import paths
@@ -10,7 +10,7 @@ from sandbox.base.globs import any_of
 from sandbox.grant import primitives as p
 from sandbox.grant.instances import ALL
 from sandbox.linux.rights import EXECUTE, READ, VISIBLE, WRITE
-from sandbox.plan import disk, programs, staging
+from sandbox.plan import devices, disk, programs, staging
 from sandbox.plan.files import holds_project, plain_primitive
 from sandbox.plan.model import Plan
 from sandbox.plan.mounting import TMP, is_own
@@ -210,7 +210,7 @@ class Recorder:
         fix: dict[str, Any] | None = None
         hint = None
         if is_own(path) or (right != READ and paths.within(path, "/sys")):
-            hint = "no grant reaches the host's devices or processes"
+            hint = devices.advice(path)
         elif fence and fence.primitive == DENY:
             hint = "the packet's deny hides it" if fence.rights & READ else "its role only reads it"
         elif fence and fence.primitive == p.SELF_GRANT:
@@ -254,10 +254,12 @@ class Recorder:
         return name in self._habits if exactly else bool(any_of(self._habits).match(name))
 
     def _twin(self, path: str) -> str | None:
-        """The host's file that a look-up in the run's own HOME or /tmp was probably meant for."""
+        """The host's file that a look-up in its own HOME, /tmp or /dev was probably for."""
         home = self._plan.private.home
         if paths.below(path, home):
             return paths.join(self._resolver.home, paths.relative(path, home))
+        if paths.below(path, "/dev") and S_ISCHR(disk.mode_of(path)):
+            return path
         tmp = self._plan.private.slash_tmp
         is_scratch = paths.below(path, tmp) and self._layout.is_own(path)
         return TMP + path.removeprefix(tmp) if is_scratch else None

@@ -102,6 +102,8 @@ class Usage:
         self.notes = Notes() if learning else None
         self.gap: str | None = None
         self.changed_hold = False
+        # Ports that a server asked for by number, and that are not published.
+        self.unpublished: set[int] = set()
         # Routine denials that may be why a run failed.
         self.doubtful: set[str] = set()
 

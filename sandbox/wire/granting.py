@@ -12,7 +12,9 @@ Flags = Mapping[str, Sequence[str]]
 
 def fields(flags: Flags, cwd: str, project: str | None) -> list[tuple[str, str | bytes]]:
     """A path starts in `cwd`, and its place picks the primitive."""
-    found: list[tuple[str, str | bytes]] = [("preset", name) for name in flags.get("preset", ())]
+    found: list[tuple[str, str | bytes]] = [
+        (name, one) for name in ("preset", "publish", "device") for one in flags.get(name, ())
+    ]
     fragment = _fragment(flags, cwd, os.path.realpath(project or cwd))
     return [*found, ("more", json.dumps(fragment))] if fragment else found
 

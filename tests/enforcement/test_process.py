@@ -194,8 +194,7 @@ def test_system_v_ipc_of_the_host_is_out_of_reach(either):
     segment = either.plain("ipcmk", "-M", "16").stdout.split()[-1]
     try:
         remove = f"{C_CALLS}print(said(libc.shmctl({segment}, 0, None)))"
-        refusal = {"full": "EINVAL", "landlock": "ENOSYS"}[either.tier]
-        assert either.run({"grant": {}}, PYTHON, "-c", remove).stdout == f"{refusal}\n"
+        assert either.run({"grant": {}}, PYTHON, "-c", remove).stdout == "EINVAL\n"
         assert either.plain(PYTHON, "-c", remove).stdout == "ok\n"
     finally:
         either.plain("ipcrm", "-m", segment)

@@ -1,6 +1,7 @@
 """Real clients under `sandbox run`, on a made-up internet with a granted host and another."""
 
 import io
+import json
 import shutil
 import sys
 import zipfile
@@ -12,7 +13,8 @@ import pytest
 from tests.gateway.gate import ENDPOINT, WORLD
 from tests.gateway.internet import HOSTS, made_up_internet
 from tests.gateway.servers import Server, git_backend, make_repository
-from tests.world import TOOLS
+from tests.world import PYTHON as PYTHON_PROGRAM
+from tests.world import TOOLS, node_folder
 
 URLS = [f"{scheme}://{name}" for name in HOSTS for scheme in ("http", "https")]
 TRUST = (
@@ -47,17 +49,17 @@ def internet(tmp_path_factory, authority):
     root = tmp_path_factory.mktemp("internet")
     make_repository(root)
     with ExitStack() as stack:
-        enter, listeners = stack.enter_context(made_up_internet(root))
+        enter, listeners, asked = stack.enter_context(made_up_internet(root))
         servers = {
             (name, port): stack.enter_context(
                 Server(website(root), listener=link, tls=authority.context if port == 443 else None)
             )
             for (name, port), link in listeners.items()
         }
-        yield SimpleNamespace(enter=enter, servers=servers, authority=authority)
+        yield SimpleNamespace(enter=enter, servers=servers, authority=authority, asked=asked)
 
 
-def visit(world, internet, *command, grant=None):
+def visit(world, internet, *command, grant=None, flags=()):
     """Runs `command` on the made-up internet. `reached` names the places that it got to."""
     trust = dict.fromkeys(TRUST.split(), str(shutil.copy(internet.authority.file, world.project)))
     packet = {
@@ -65,9 +67,16 @@ def visit(world, internet, *command, grant=None):
         "env": {"set": trust},
     }
     before = {place: server.connections for place, server in internet.servers.items()}
-    argv = [*internet.enter, "env", "-C", world.project, *world.run_argv(packet, *command)]
+    argv = [
+        *internet.enter,
+        "env",
+        "-C",
+        world.project,
+        *world.run_argv(packet, *command, flags=flags),
+    ]
     # In the namespace every user is uid 0, so the launcher must not share the real root's /tmp.
-    (world.root / "tmp").mkdir()
+    (world.root / "tmp").mkdir(exist_ok=True)
+    internet.asked.clear()
     done = world.plain(*argv, env={"TMPDIR": str(world.root / "tmp")})
     done.reached = [
         place for place, server in internet.servers.items() if server.connections > before[place]
@@ -188,9 +197,79 @@ def test_the_world_is_every_public_host(world, internet):
     assert WORLD in done.record["used"]
 
 
-def test_a_program_that_ignores_the_proxy_gets_nowhere(either, internet):
+def test_a_granted_name_does_not_grant_its_address(either, internet):
     resolve = f"granted.test:80:{HOSTS['granted.test']}"
     direct = ["curl", "-sS", "--noproxy", "*", "--resolve", resolve, URLS[0]]
     assert either.plain(*internet.enter, *direct).stdout == "hello"
     done = visit(either, internet, *direct)
     assert (done.returncode, done.reached) == (7, [])
+
+
+DIRECT = """
+import errno, json, socket, sys, time
+
+def fetch(host, port=80, timeout=None):
+    try:
+        with socket.create_connection((host, port), timeout) as link:
+            link.sendall(b"GET / HTTP/1.0\\r\\n\\r\\n")
+            return link.makefile().read().split()[-1]
+    except socket.gaierror:
+        return "unknown"
+    except OSError as error:
+        return errno.errorcode[error.errno]
+
+print(json.dumps([fetch(*place) for place in json.loads(sys.argv[1])]))
+"""
+
+
+def connect_directly(world, internet, grant, *places, flags=()):
+    command = (PYTHON_PROGRAM, "-ISc", DIRECT, json.dumps(places))
+    done = visit(world, internet, *command, grant=grant, flags=flags)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout), done
+
+
+def test_a_client_that_ignores_the_proxy_reaches_what_is_granted_and_no_more(either, internet):
+    results, done = connect_directly(
+        either,
+        internet,
+        {ENDPOINT: ["granted.test:80", "granted.test:81", "absent.test"]},
+        *(["granted.test"], ["GRANTED.test.", 80, 30], ["granted.test", 81], ["absent.test"]),
+        *(["granted.test", 443], ["other.test"], ["a-secret.leak.test"], [HOSTS["other.test"]]),
+    )
+    assert results[:4] == ["hello", "hello", "ECONNREFUSED", "unknown"]
+    assert results[4:] == ["ECONNREFUSED", "unknown", "unknown", "ENETUNREACH"]
+    assert done.reached == [("granted.test", 80)]
+    assert set(internet.asked) == {"absent.test"}
+    denied = ["granted.test:443", "other.test", "a-secret.leak.test", f"{HOSTS['other.test']}:80"]
+    fixes = {one["target"]: one["fix"] for one in done.record["denied"]}
+    assert fixes == {target: {ENDPOINT: [target]} for target in denied}
+    reached = {one["target"]: one for one in done.record["destinations"] if one["allowed"]}
+    assert reached.keys() == {"granted.test:80", "granted.test:81", "absent.test"}
+    web = reached["granted.test:80"]
+    assert (web["connections"], web["sent"]) == (2, 36)
+
+
+def test_a_granted_address_is_reached_directly_and_untraced(either, internet):
+    granted, other = HOSTS.values()
+    results, done = connect_directly(
+        either, internet, {ENDPOINT: [f"{granted}:80"]}, [granted], [other], flags=["--no-trace"]
+    )
+    assert (results, done.reached) == (["hello", "ECONNREFUSED"], [("granted.test", 80)])
+
+
+def test_names_resolve_for_a_run_that_is_shown_the_hosts_resolv_conf(either, internet):
+    grant = {ENDPOINT: ["granted.test"], "read.file.host": ["/etc/resolv.conf"]}
+    results, _ = connect_directly(either, internet, grant, ["granted.test"], ["leak.test"])
+    assert (results, internet.asked) == (["hello", "unknown"], [])
+
+
+def test_nodes_own_resolver_and_sockets_need_no_setting(either, internet):
+    script = """
+    require('dns').resolve4('granted.test', (error, [address]) => {
+      const link = require('net').connect(80, address);
+      link.write('GET / HTTP/1.0\\r\\n\\r\\n');
+      link.pipe(process.stdout);
+    });"""
+    done = visit(either, internet, node_folder(22) / "node", "-e", script)
+    assert done.stdout.endswith("hello"), done.stderr

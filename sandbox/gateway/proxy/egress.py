@@ -1,10 +1,12 @@
 """Decides which destinations a grant reaches. A name is looked up once, and only if granted."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from sandbox.gateway.checkpoint import Checkpoint
 from sandbox.gateway.ledger import Ledger, Tally
 from sandbox.gateway.problems import Problem
+from sandbox.gateway.proxy.stand_ins import StandIns
 from sandbox.gateway.transport.dialer import Dialer, Way
 from sandbox.grant import endpoints
 from sandbox.grant.model import Grant
@@ -48,14 +50,14 @@ class Egress:
     ) -> None:
         self._enforced = Reach(grant)
         self._asked = Reach(observed or grant)
-        self._ledger = ledger
+        self._ledger, self._stand_ins = ledger, StandIns()
         self._dial, self._checkpoint = dial, checkpoint
         # What a person has let through at some time, which is then no finding of observe mode.
         self._answered: set[str] = set()
 
     async def admit(self, host: str, port: int, scheme: str = "https") -> tuple[Way, Tally]:
         """The checked way to a normalised host. Raises Problem, and notes a denial."""
-        host = self._local_alias(host, port)
+        host = self._local_alias(self._stand_ins.name_at(host), port)
         endpoint = endpoints.join(host, port)
         self._checkpoint.leave()
         if (reach := await self._enter(endpoint, self._enforced)) is None:
@@ -80,6 +82,24 @@ class Egress:
                 raise self._deny_private(endpoint, left_out[0], port)
             self._ledger.weaken(PROXY_RESOLVES)
         return Way(host, port, addresses, proxy), tally
+
+    async def look_up(self, name: str, ports: list[int]) -> str | None:
+        """The name's address inside the run, which reaches nothing until `admit` says so.
+
+        It is None if the name has none outside. Only a name that may be reached on one of `ports`
+        right now is looked up there.
+        """
+        for port in ports:
+            primitive = self._enforced.primitive(endpoint := endpoints.join(name, port))
+            if primitive and self._checkpoint.is_open(ENDPOINT, endpoint):
+                # Problem comes from the caller's proxy setting or limits; connecting reports it.
+                with suppress(Problem):
+                    if not self._dial.proxy_for("https", name, port):
+                        self._ledger.looked_up(primitive, name)
+                        if not await self._dial.resolve(name):
+                            return None
+                break
+        return self._stand_ins.address_of(name)
 
     async def admit_socket(self, path: str) -> Tally:
         """Counts a connection to a Unix listener, which exists only because it is granted."""

@@ -1,0 +1,68 @@
+"""Published ports: listeners on the host's loopback, and the way from them into a run."""
+
+import errno
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from sandbox.errors import Refused
+from sandbox.grant.openings import Published
+from sandbox.linux.channel import Channel, record
+
+_NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
+
+
+def open_listeners(ports: Sequence[Published], *, shares_host: bool) -> list[socket.socket]:
+    """Raises Refused. A run that `shares_host` binds `::1` itself, so that is left to it."""
+    left = {one.port for one in ports} if shares_host else set()
+    places = [("127.0.0.1", one) for one in ports]
+    places += [("::1", one) for one in ports if one.host_port not in left]
+    opened = []
+    with ExitStack() as cleanup:
+        for host, (host_port, port) in places:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            try:
+                listener = socket.create_server((host, host_port), family=family)
+            except OSError as error:
+                if family == socket.AF_INET6 and error.errno in _NO_IPV6:
+                    continue
+                why = "is in use" if error.errno == errno.EADDRINUSE else "is closed to you"
+                raise Refused(
+                    f"--publish: the host's port {host_port} {why}; "
+                    f"choose another with --publish HOST_PORT:{port}"
+                ) from None
+            opened.append(cleanup.enter_context(listener))
+        cleanup.pop_all()
+    return opened
+
+
+class Entrances:
+    """The runs of one tree that serve its published ports. The latest that listens is reached."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._runs: list[tuple[dict[int, int], Channel]] = []
+
+    @contextmanager
+    def joined(self, ports: Sequence[Published], descriptor: int) -> Iterator[None]:
+        """Takes over the channel to `cell/publish.c`."""
+        with socket.socket(fileno=descriptor) as link:
+            run = dict(ports), Channel(link)
+            with self._lock:
+                self._runs.append(run)
+            try:
+                yield
+            finally:
+                with self._lock:
+                    self._runs.remove(run)
+
+    def connect(self, host_port: int) -> socket.socket:
+        """A cell answers at once, whatever its command does."""
+        with self._lock:
+            for ports, channel in reversed(self._runs):
+                if host_port in ports:
+                    channel.send(record("connect", number=ports[host_port]))
+                    for descriptor in channel.receive()[1]:
+                        return socket.socket(fileno=descriptor)
+        raise ConnectionRefusedError
