@@ -1,10 +1,12 @@
 """Finds or starts the launcher process that the API talks to. The caller is never forked."""
 
+import json
 import os
 import signal
 import socket
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 
 from sandbox.errors import Refused
@@ -13,13 +15,13 @@ from sandbox.wire import client, frames
 # It keeps none of the caller's pipes open.
 _START = """import os, sys
 os.closerange(4, 2**31 - 1)
-sys.path[:] = sys.argv[1:]
+sys.path[:] = sys.argv[2:]
 from sandbox.base.terminal import fill_closed_stdio
 fill_closed_stdio()
 from sandbox.base.startup import without_pydantic_plugins
 without_pydantic_plugins()
 from sandbox.supervisor.resident import serve_owner
-serve_owner(3)
+serve_owner(3, sys.argv[1])
 """
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
@@ -29,7 +31,9 @@ class Resident:
 
     _owner: socket.socket | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, ceiling: Mapping[str, str | None] = {}) -> None:
+        """`ceiling` has arguments of `ceiling_of`, for a launcher of our own."""
+        self._ceiling = json.dumps(ceiling)
         if sys.platform != "linux":
             raise Refused("sandbox needs Linux, so use a Linux VM, a container or WSL 2.")
         self._path = os.environ.get(client.SOCKET_VARIABLE)
@@ -78,7 +82,7 @@ class Resident:
         with far:
             self._pid = os.posix_spawn(
                 sys.executable,
-                [sys.executable, "-IS", "-c", _START, *path, _PACKAGE_PARENT],
+                [sys.executable, "-IS", "-c", _START, self._ceiling, *path, _PACKAGE_PARENT],
                 os.environ,
                 file_actions=[
                     (os.POSIX_SPAWN_DUP2, far.fileno(), 3),

@@ -11,7 +11,8 @@ from sandbox.base.text import printable
 from sandbox.errors import SandboxError, Unverified
 
 COMMANDS = (
-    "run", "shell", "explain", "learn", "allow", "presets", "diff", "runs", "show", "verify",
+    "run", "shell", "batch", "explain", "learn", "allow", "presets", "diff", "runs", "show",
+    "verify",
     "report", "reach", "doctor", "schema", "serve", "keygen", "sign", "approve", "policy", "hold",
     "resume", "kill", "hook", "log", "watch", "spend", "prune", "checkpoint", "mcp", "revoke",
     "stage",

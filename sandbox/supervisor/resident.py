@@ -1,6 +1,7 @@
 """A launcher that stays: behind a socket for `serve`, or behind a pipe for the Python API."""
 
 import gc
+import json
 import os
 import signal
 import socket
@@ -30,7 +31,11 @@ _GRACE_SECONDS = 1
 
 
 def ceiling_of(
-    packet: str | None, policy: str | None, agent: str | None, project: str | None
+    packet: str | None = None,
+    policy: str | None = None,
+    agent: str | None = None,
+    project: str | None = None,
+    frozen: str | None = None,
 ) -> Ceiling:
     """Read once, at the start, so that a bad ceiling stops the launcher and not each run."""
     grant, root = None, os.path.realpath(project or ".") if project or packet else None
@@ -44,7 +49,7 @@ def ceiling_of(
         from sandbox.policy.model import Policy
 
         documents.load(Policy, policy, "policy")
-    protected = (os.path.abspath(packet),) if packet else ()
+    protected = tuple(os.path.abspath(one) for one in (packet, frozen) if one)
     return Ceiling(grant, root, policy and os.path.abspath(policy), agent, protected, path)
 
 
@@ -152,7 +157,7 @@ def _clear_stale(path: str) -> None:
     os.unlink(path)
 
 
-def serve_owner(descriptor: int) -> None:
+def serve_owner(descriptor: int, ceiling: str) -> None:
     """For `sandbox.Launcher`: each frame on `descriptor` carries a new connection."""
     owner = socket.socket(fileno=descriptor)
     os.set_inheritable(descriptor, False)
@@ -162,7 +167,7 @@ def serve_owner(descriptor: int) -> None:
             yield from (socket.socket(fileno=one) for one in handed[1])
 
     try:
-        supervisor = Supervisor(resident=True)
+        supervisor = Supervisor(resident=True, ceiling=ceiling_of(**json.loads(ceiling)))
     except Refused as refusal:
         for link in connections():
             turn_away(link, str(refusal))

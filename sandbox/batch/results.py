@@ -1,0 +1,122 @@
+"""What became of each job, and the summary of a batch."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+from sandbox.base.text import printable
+from sandbox.batch.jobs import Job
+from sandbox.record.model import Denial
+from sandbox.review.words import command_line, count, remedy, shortened
+
+REPORT_SCHEMA = "sandbox/batch/v1"
+_MOST_SHOWN = 10
+
+Status = Literal["done", "failed", "interrupted", "pending"]
+
+
+@dataclass(frozen=True)
+class JobResult:
+    """`run` is the id of its record, and `skipped` says that the result is an earlier batch's.
+
+    `stdout` and `stderr` are paths, or None if it printed nothing there.
+    """
+
+    line: int
+    id: str | None
+    status: Status = "pending"
+    skipped: bool = False
+    command: list[str] = field(default_factory=list)
+    returncode: int | None = None
+    reason: str | None = None
+    run: str | None = None
+    node: str | None = None
+    exposure: list[str] | None = None
+    denied: list[str] = field(default_factory=list)
+    breaches: list[str] = field(default_factory=list)
+    stdout: str | None = None
+    stderr: str | None = None
+
+
+def of_record(job: Job, body: dict[str, Any]) -> JobResult:
+    outcome = body["outcome"]
+    result = JobResult(job.line, job.id, command=body["command"], run=body["id"])
+    if outcome["status"] == "interrupted":
+        return replace(result, status="interrupted", reason=outcome["reason"])
+    is_done = (outcome["status"], outcome["exit_code"]) == ("exited", 0)
+    denied = map(Denial.model_validate, (body["denied"] or [])[:3])
+    return replace(
+        result,
+        status="done" if is_done else "failed",
+        returncode=outcome["exit_code"],
+        reason=None if is_done else outcome["reason"] or f"exited {outcome['exit_code']}",
+        exposure=body["exposure"],
+        denied=[f"{one.primitive} {one.target}: {remedy(one)}" for one in denied],
+        breaches=[one["target"] for one in body["breaches"]],
+    )
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    """`jobs` is in the order of the lines. `stopped` says why some were not started."""
+
+    jobs: list[JobResult]
+    logs: str
+    stopped: str | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return all(job.status == "done" for job in self.jobs)
+
+    def as_json(self) -> dict[str, Any]:
+        totals = {"counts": self._counts(), "exposure": dict(self._exposure())}
+        return {"schema": REPORT_SCHEMA, "ok": self.ok, **totals, **asdict(self)}
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def _counts(self) -> dict[str, int]:
+        found = Counter[str](job.status for job in self.jobs)
+        counts = {name: found[name] for name in ("done", "failed", "interrupted", "pending")}
+        return counts | {"skipped": sum(job.skipped and job.status == "done" for job in self.jobs)}
+
+    def _exposure(self) -> list[tuple[str, int]]:
+        exposed = Counter(name for job in self.jobs for name in job.exposure or ())
+        return sorted(exposed.items(), key=lambda one: (-one[1], one[0]))
+
+    def _lines(self) -> Iterator[str]:
+        counts = self._counts()
+        earlier = counts.pop("skipped")
+        parts = [f"{number:,} {name}" for name, number in counts.items() if number]
+        before = f"; skipped {earlier:,} done before" if earlier else ""
+        yield f"{count(len(self.jobs), 'job')}: {', '.join(parts) or 'none'}{before}"
+        yield from [f"stopped: {self.stopped}"] if self.stopped else []
+        yield from (f"warning: {warning}" for warning in self.warnings)
+        notable = [job for job in self.jobs if job.breaches or job.reason or job.denied]
+        notable.sort(key=lambda job: (not job.breaches, job.status == "done"))
+        for job in notable[:_MOST_SHOWN]:
+            yield from _about(job)
+        if len(notable) > _MOST_SHOWN:
+            yield f"and {len(notable) - _MOST_SHOWN:,} more, which --json lists"
+        if counts["interrupted"]:
+            yield 'an interrupted job may have acted, so it runs again only with "retry": true'
+        exposed = ", ".join(f"{name} in {count(n, 'job')}" for name, n in self._exposure())
+        if any(job.exposure is not None for job in self.jobs):
+            yield f"exposure: {exposed or 'none'}"
+        if any(job.stdout or job.stderr for job in self.jobs):
+            yield f"logs: {self.logs}"
+
+
+def _about(job: JobResult) -> Iterator[str]:
+    name = f"line {job.line}" + (f" ({job.id})" if job.id else "")
+    said = [
+        f"{job.status}: {name}: {command_line(job.command, 60)}",
+        shortened(job.reason or "", 600),
+    ]
+    said += [f"on {job.node}" if job.node else "", f"record {job.run}" if job.run else ""]
+    yield "; ".join(filter(None, said))
+    yield from (f"  breach: {target} appeared" for target in job.breaches[:3])
+    yield from (f"  denied {denial}" for denial in job.denied)
+    yield from [f"  stderr: {job.stderr}"] if job.stderr and job.status != "done" else []
