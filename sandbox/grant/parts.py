@@ -87,7 +87,7 @@ def of_document(given: dict[str, Any]) -> Part:
     for key, value in given.items():
         if key not in _KEYS:
             raise ValueError(f"unknown key {key!r}; {suggestion(key, _KEYS)}")
-        if value is None:
+        if value is None and key != "service":
             raise ValueError(f"{key}: null bounds nothing; give a value, or leave the key out")
     service, calls = given.get("service"), given.get("calls")
     if not isinstance(service, str):

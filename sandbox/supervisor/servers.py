@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 
-from sandbox.base import clock
+from sandbox.base import clock, staging
 from sandbox.errors import Refused
 from sandbox.gateway.mcp.local import Started
 from sandbox.grant.instances import VARIABLE
@@ -174,7 +174,7 @@ class _ServerAdmission(Admission):
 
     def decide(self, state: str, store: Store | None, *, dry: bool = False) -> Decision:
         self.packet = self.open()
-        switch.refuse_if_held(state, self.project)
+        staging.unstaged(lambda: switch.refuse_if_held(state, self.project))
         grant, above = self.resolver.resolve(self.packet.grant), self._above
         if self._variable:
             secrets = tuple(

@@ -83,6 +83,18 @@ def test_the_official_client_uses_the_real_filesystem_server_over_both_transport
     assert (either.project / "docs/new.txt").read_text() == "text", answers
 
 
+def test_a_staged_caller_s_server_writes_to_the_stage(world):
+    flags, writing = (
+        [*filesystem_policy(world), "--stage", "draft"],
+        call("write_file", path="new.txt", content="text"),
+    )
+    answers, ran = talk(world, {"grant": {WRITE: ["files"]}}, writing, flags=flags, service="files")
+    assert "Successfully" in text_of(answers[0]) and ran.record["stage"]["changes"] == 1
+    assert not (world.project / "docs/new.txt").exists()
+    assert world.cli("stage", "apply", "draft").returncode == 0
+    assert (world.project / "docs/new.txt").read_text() == "text"
+
+
 def call(name, **arguments):
     return {"method": "tools/call", "params": {"name": name, "arguments": arguments}}
 

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from contextlib import ExitStack
 
 from tests.api.conftest import living_in
 from tests.gateway.gate import ENDPOINT
@@ -14,7 +15,7 @@ from tests.gateway.test_mcp_runs import (
     shown,
     text_of,
 )
-from tests.live.driving import POST, answer, shell
+from tests.live.driving import POST, answer, shell, until
 from tests.policy.desk import Desk
 from tests.world import PYTHON, SANDBOX
 
@@ -53,21 +54,15 @@ def test_revoke_takes_a_service_and_a_host_from_a_live_tree(either, serve):
         "grant": grant | {"read.file.project": True, "execute.process.host": True},
         "altitude": "A3",
     }
-    command = [
-        "sandbox",
-        "run",
-        "--packet",
-        "child.json",
-        "--",
-        PYTHON,
-        "-IS",
-        "holder.py",
-        site.port,
-        lines_of(call("send")),
-    ]
+    holder = [PYTHON, "-IS", "holder.py", site.port, lines_of(call("send"))]
+    command = ["sandbox", "run", "--packet", "child.json", "--", *holder]
     argv = either.run_argv(top, *command, flags=mail_policy(either))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(argv, cwd=either.project, env=either.env, **pipes) as process:
+    with (
+        subprocess.Popen(argv, cwd=either.project, env=either.env, **pipes) as process,
+        ExitStack() as cleanup,
+    ):
+        cleanup.callback(process.kill)
         child, *before = process.stdout.readline().split()
         assert before == ["False", "HTTP/1.1", "200"]
         run = shown(either, child)["parent"]
@@ -81,6 +76,8 @@ def test_revoke_takes_a_service_and_a_host_from_a_live_tree(either, serve):
             "in_effect": True,
         }
         assert "an operator revoked it (enough)" in text_of(json.loads(process.stdout.readline()))
+        # The server ends, and the two runs go on.
+        until(lambda: either.plain(SANDBOX, "runs", "--live", "--json").stdout.count("\n") == 2)
         assert either.plain(SANDBOX, "revoke", run, "127.0.0.1").returncode == 0
         assert process.stdout.readline()
         process.communicate("\n")

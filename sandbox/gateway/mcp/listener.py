@@ -75,7 +75,7 @@ class _Exchange:
     async def _forward(self, afterwards: ExitStack) -> None:
         service, permits = self._service, self._listener.permits
         message = self._message = await self._read(afterwards)
-        if self._session and not service.server.knows(self._session):
+        if self._session and not (service.server.knows(self._session) or permits.is_revoked):
             raise Problem(404, "this session has ended; send `initialize` again")
         if message and service.screen.is_unheard(message):
             await self._send_whole(202, None)

@@ -123,7 +123,9 @@ class LocalServer:
         return reply
 
     def hang_up(self, client: Client) -> None:
-        """A server outlasts the child's connections."""
+        """A server outlasts the child's connections, unless they were cut by `revoke`."""
+        while self._processes and self._listener.permits.is_revoked:
+            self._processes.popitem()[1].stop()
 
     def _process(self, session: str | None, tally: Tally) -> "_Process":
         if (process := self._processes.pop(session, None)) and not process.has_ended:

@@ -128,6 +128,10 @@ class Permits:
         """The request is over, though its connection may stay."""
         self._checkpoint.leave()
 
+    @property
+    def is_revoked(self) -> bool:
+        return all(self._checkpoint.is_closed(one, self._name) for one in SERVICE_PRIMITIVES)
+
     def holds(self, target: Target) -> bool:
         """Whether the run holds this MCP route, for some arguments."""
         requests = [(MCP, target)]
