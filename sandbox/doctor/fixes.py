@@ -111,7 +111,7 @@ def for_launch(host: Host, failure: str) -> tuple[str, ...]:
 
 
 def for_probes(host: Host) -> tuple[str, ...]:
-    """The supervisor reads a child's calls and borrows its descriptors, which a host can forbid."""
+    """The broker reads a child's calls and borrows its descriptors, which a host can forbid."""
     lines = []
     if host.borrowing_error:
         lines += ["The seccomp filter around the launcher refuses pidfd_getfd. Allow that call."]

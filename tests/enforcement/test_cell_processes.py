@@ -3,6 +3,7 @@
 import signal
 import subprocess
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
@@ -18,6 +19,10 @@ def served(request, tmp_path_factory):
     world = short_world(tmp_path_factory, TIERS[request.param])
     with serving(world) as server:
         yield world, psutil.Process(server.pid)
+
+
+def are_gone(processes):
+    return not living(processes)
 
 
 def kill(processes):
@@ -39,7 +44,7 @@ def test_a_launcher_replaces_the_cells_that_are_killed_while_they_wait(served):
         assert thin(world, "--", "echo", "started").stdout == "started\n"
         cells = until(waiting)
         kill(killed := [process for cell in cells for process in cell[victims]])
-        until(lambda: not living(killed))
+        until(partial(are_gone, killed + [keeper for keeper, _ in cells]))
     assert thin(world, "--", "echo", "started").stdout == "started\n"
 
 

@@ -13,7 +13,9 @@ from tests.world import DENIED, PYTHON, TESTS, Ran
 
 WORK = PROJECT | {"execute.process.host": True}
 GIT = WORK | {"write.repository.project": True}
-TRACED_OR_NOT = pytest.mark.parametrize("flags", [(), ("--no-trace",)], ids=["traced", "untraced"])
+TRACED_OR_NOT = pytest.mark.parametrize(
+    "flags", [(), pytest.param(["--no-trace"], marks=pytest.mark.slow)], ids=["traced", "untraced"]
+)
 
 
 @contextmanager
@@ -126,6 +128,7 @@ def test_what_comes_into_a_folder_that_the_run_moved_into_place_is_a_breach(eith
     assert [one["target"] for one in breaches] == [".cursor/mcp.json"]
 
 
+@pytest.mark.slow
 def test_npm_unpacks_guarded_names_and_they_cannot_be_moved_out(either):
     names = (".claude/settings.json", ".mcp.json", ".vscode/tasks.json", "test/.env")
     for name in names:

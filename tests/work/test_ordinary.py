@@ -171,7 +171,7 @@ def test_a_named_pipe_in_a_writable_repository_works(either):
 
 @pytest.mark.parametrize("case", ["loopback", "unix socket", "free port", "process pool"])
 def test_sockets_work_where_namespaces_are_made_and_then_unusable(tmp_path, case):
-    """Unlike default Docker, such a host lets the supervisor borrow a child's sockets."""
+    """Unlike default Docker, such a host lets the broker borrow a child's sockets."""
     world, command = World(tmp_path, ("no-mounts",)), (PYTHON, "-c", SAME_AS_OUTSIDE[case])
     ran = world.run(NOTHING, *command)
     assert (ran.stdout, ran.record["isolation"]["tier"]) == (
