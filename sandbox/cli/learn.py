@@ -11,6 +11,7 @@ CEILING = "The ceiling. The default reads and writes the project, commits and st
 
 
 @click.command(context_settings=PASS_THROUGH)
+@with_options("ask", "ask-seconds", takes_command=False)
 @click.option("-o", "--output", required=True, metavar="FILE", help="Where to write the packet.")
 @click.option("--merge", is_flag=True, help="Add to the packet that is in the output file already.")
 @click.option("--keep-failed", is_flag=True, help="Write the packet even if the command fails.")

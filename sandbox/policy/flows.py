@@ -1,20 +1,22 @@
 """The policy's flows, as they bind one tree of runs."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from sandbox.base import paths
+from sandbox.base.globs import is_glob
 from sandbox.errors import Refused
 from sandbox.gateway.live_grant import Flow
 from sandbox.grant import primitives as p
 from sandbox.grant.coverage import is_path
 from sandbox.grant.excess import overlap
-from sandbox.grant.leaks import Held, listed
+from sandbox.grant.leaks import listed
 from sandbox.grant.model import Primitives
-from sandbox.policy import gates
+from sandbox.linux.rights import READ
+from sandbox.plan.model import Plan
+from sandbox.plan.view import View
+from sandbox.policy import anchoring, gates
 from sandbox.policy.decision import Decision
-
-if TYPE_CHECKING:
-    from sandbox.policy.model import Policy
 
 
 class Binding(NamedTuple):
@@ -33,45 +35,45 @@ class Binding(NamedTuple):
         return f"{flow.name}: {listed(flow.closes)} {verb} {when}"
 
 
-def binding(
-    decision: Decision, held: Held, askable: Primitives, project: str, tier: str
-) -> list[Binding]:
+def binding(decision: Decision, plan: Plan, askable: Primitives) -> list[Binding]:
     """Each flow, for the run at the top of a tree. Raises Refused if one cannot be held."""
     assert decision.oversight
-    root = (decision.role and decision.role.site and decision.role.site.project) or project
+    site, held = decision.role and decision.role.site, plan.held
+    root = (site and site.project) or plan.resolver.project
     most = {kind: (*held.get(kind, ()), *askable.get(kind, ())) for kind in {**held, **askable}}
-    bound = list(_each(decision.oversight.source.policy, most, project, root))
-    for flow, _, can_close in bound:
-        if can_close and tier == "node":
-            raise Refused(
-                f"isolation: the node tier cannot hold the flow {flow.name}; use a kernel tier"
-            )
-    return bound
-
-
-def _each(policy: "Policy", held: Primitives, project: str, root: str) -> Iterator[Binding]:
-    for name, rule in policy.flows.items():
+    bound = []
+    for name, rule in decision.oversight.source.policy.flows.items():
         seen = {kind: named for kind, named in rule.after.items() if kind in p.THROUGH_GATEWAY}
         unseen = {kind: named for kind, named in rule.after.items() if kind not in seen}
         after, closes = (gates.placed(table, root, {}) for table in (seen, rule.closes))
-        # The trace can be misled about files, so holding the read counts as having read.
-        read = gates.touches(held, unseen, project, root)
-        read = read or _read_by_other_name(held, unseen, project, root)
-        cause = f"the run holds {read[0]}" if read else None
-        can_close = bool(cause or overlap(held, after))
-        yield Binding(Flow(name, after, closes, rule.ask is not None), cause, can_close)
+        cause = next(_counted_as_read(unseen, most, plan, root), None)
+        can_close = bool(cause or overlap(most, after))
+        if can_close and plan.tier == "node":
+            raise Refused(
+                f"isolation: the node tier cannot hold the flow {name}; use a kernel tier"
+            )
+        bound.append(Binding(Flow(name, after, closes, rule.ask is not None), cause, can_close))
+    return bound
 
 
-def _read_by_other_name(held: Primitives, after: Primitives, project: str, root: str) -> list[str]:
-    """A path that a flow names is read by whichever primitive reaches it, the project's too."""
+def _counted_as_read(after: Primitives, held: Primitives, plan: Plan, root: str) -> Iterator[str]:
+    """The trace can be misled about files, so holding the read counts as having read."""
+    project = plan.resolver.project
+    for primitive, named in after.items():
+        reads = p.PRIMITIVES[primitive].reads_only and primitive != p.EXECUTE
+        files = [one for one in named if reads and is_path(primitive, one)]
+        for path in files:
+            if any(_can_read(path, start, plan.view) for start in anchoring.anchors(root, project)):
+                yield f"the run can read {path}"
+        rest = {primitive: tuple(one for one in named if one not in files)}
+        if (rest[primitive] or not named) and gates.touches(held, rest, project, root):
+            yield f"the run holds {primitive}"
 
-    def places(table: Primitives, kind: str, start: str) -> Primitives:
-        reads = p.PRIMITIVES[kind].reads_only and kind not in (p.SELF, p.EXECUTE)
-        named = tuple(one for one in table[kind] if reads and is_path(kind, one))
-        return gates.placed({p.READ_HOST: named}, start, {}) if named else {}
 
-    return [
-        ours
-        for ours in held
-        if any(overlap(places(held, ours, project), places(after, kind, root)) for kind in after)
-    ]
+def _can_read(path: str, start: str, view: View) -> bool:
+    """Any part of it, under whichever primitive."""
+    [place] = gates.placed({p.READ_HOST: (path,)}, start, {})[p.READ_HOST]
+    readable = tuple(region for region, rights in view.regions.items() if rights & READ)
+    if is_glob(place):
+        return bool(overlap({p.READ_HOST: readable}, {p.READ_HOST: (place,)}))
+    return bool(view.rights(place) & READ) or any(paths.below(one, place) for one in readable)

@@ -241,7 +241,7 @@ class Admission:
         if decision.oversight and decision.oversight.source.policy.flows and not parent:
             from sandbox.policy import flows
 
-            self.flows = flows.binding(decision, plan.held, call.askable, self.project, plan.tier)
+            self.flows = flows.binding(decision, plan, call.askable)
         if decision.oversight:
             self.decision = decision.past_gates(self._store, self._launch(plan, call))
         return plan

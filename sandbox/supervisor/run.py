@@ -341,7 +341,7 @@ class Run:
             alarm += (
                 f"sandbox: the store still has this run as interrupted: {printable(str(failure))}\n"
             )
-        return Result(code, said, sealed, None, alarm, self.plan, self.monitor.usage)
+        return Result(code, said, sealed, None, alarm, self.live.plan_now(), self.monitor.usage)
 
     def _store(self, sealed: Envelope) -> None:
         self.supervisor.store.end_run(sealed, self._entered)

@@ -73,8 +73,9 @@ def test_an_image_tools_tokens_are_booked_to_its_model(vendor):
     gate, _ = vendor(RESPONSES, lambda to, _: to.reply({"usage": TOP, "tool_usage": drawn}))
     tools = [{"type": "image_generation", "model": "large"}]
     gate.request("POST", RESPONSES, {"model": "small", "tools": tools})
+    assert gate.spend() == (1, 4160, 0.20065)
     by_model = {name: part.tokens for name, part in gate.budget.spend().models.items()}
-    assert (gate.spend(), by_model) == ((1, 4160, 0.20065), {"small": 110, "large": 4050})
+    assert by_model == {"small": 110, "large": 4050}
 
 
 def in_a_message(block):

@@ -23,6 +23,16 @@ def services_at(site):
     }
 
 
+def tools_at(site):
+    permits = {READ: ["read_*"], POST: ["send"]}
+    return {"mail": {"kind": "mcp", "url": f"http://127.0.0.1:{site.port}/mcp", "permits": permits}}
+
+
+def call_tool(name):
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": name}}
+    return f"{CURL} --json '{json.dumps(call)}' $SANDBOX_SERVICE_MAIL"
+
+
 def fetch(site):
     return f"{CURL} --noproxy '' http://127.0.0.1:{site.port}/"
 

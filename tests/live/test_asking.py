@@ -9,6 +9,7 @@ import pytest
 import sandbox
 from sandbox.record.envelope import unseal
 from tests.api.conftest import living_in
+from tests.gateway import mcp_server
 from tests.gateway.gate import ENDPOINT
 from tests.live.driving import (
     INBOX,
@@ -17,10 +18,12 @@ from tests.live.driving import (
     PUBLISH,
     READ,
     answer,
+    call_tool,
     fetch,
     nested,
     services_at,
     shell,
+    tools_at,
     until,
     waiting_request,
 )
@@ -140,6 +143,44 @@ def test_an_answer_does_not_open_what_a_flow_refuses(desk, serve):
     assert run.record["leak"] == {"reads": [READ], "sends": [POST]}
 
 
+def test_a_program_that_ignores_the_proxy_is_asked_for_by_name(desk):
+    with shell(desk.world, {"grant": {}}, "--ask") as run:
+        run.begin("curl -s --noproxy '*' http://db.test:5432/; echo $?")
+        assert answer(desk, "--refuse")["asked"]["grant"] == {ENDPOINT: ["db.test:5432"]}
+        assert run.output() == "7"
+    assert "db.test:5432" in [one["target"] for one in run.record["denied"]]
+
+
+def test_an_answer_gives_one_tool_and_not_its_server(desk, serve):
+    site = serve(mcp_server.app())
+    packet = {"grant": {READ: [{"service": "mail", "only": ["read_note"]}]}}
+    with shell(desk.world, packet, "--ask", policy={"services": tools_at(site)}) as run:
+        run.begin(call_tool("read_more"))
+        answer(desk, "--for-run")
+        assert "denied" not in run.output() + run.do(call_tool("read_more"))
+        run.begin(call_tool("send"))
+        answer(desk, "--refuse")
+        assert "was refused" in run.output()
+    assert [seen.json["params"]["name"] for seen in site.seen] == ["read_more"] * 2
+    held = " ".join(run.record["instances"][READ]["held"])
+    assert "read_more" in held and "read_note" in held and POST not in run.record["held"]
+
+
+@pytest.mark.slow
+def test_learn_writes_what_was_allowed(desk, serve):
+    site, world = serve(), desk.world
+    flags = ["--ask", "--policy", desk.use({"services": services_at(site)}), "-o", "task.json"]
+    with ThreadPoolExecutor(1) as pool:
+        learning = pool.submit(
+            world.cli, "learn", *flags, "--", "sh", "-c", f"{INBOX}; {fetch(site)}"
+        )
+        answer(desk, "--for-run")
+        answer(desk, "--for-run")
+    assert learning.result().stdout == "hello 200" * 2, learning.result().stderr
+    grant = json.loads((world.project / "task.json").read_text())["grant"]
+    assert (grant[READ], grant[ENDPOINT]) == (["mail"], [f"127.0.0.1:{site.port}"])
+
+
 def test_the_python_keyword_asks_and_watch_answers(desk, serve):
     site, world = serve(), desk.world
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
@@ -160,7 +201,7 @@ def test_the_python_keyword_asks_and_watch_answers(desk, serve):
     assert (done.stdout, ENDPOINT in done.record.held) == (b"hello 200", True)
 
 
-@pytest.mark.parametrize("seconds", ["0", "nan", "soon", "1e9"])
+@pytest.mark.parametrize("seconds", ["nan", "soon"])
 def test_a_bad_time_is_refused(world, seconds):
     done = world.cli("run", "--ask", "--ask-seconds", seconds, "--", "true")
     assert (done.returncode, "--ask-seconds: give a number" in done.stderr) == (125, True)

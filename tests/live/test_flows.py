@@ -1,12 +1,14 @@
 """Read-then-send rules."""
 
 import re
+import socket
 import sys
 import threading
 
 import pytest
 
 from sandbox.gateway.live_grant import Closure, Flow, LiveGrant, Use
+from tests.gateway import mcp_server
 from tests.gateway.gate import ENDPOINT, WORLD, grant_from
 from tests.live.driving import (
     INBOX,
@@ -15,10 +17,13 @@ from tests.live.driving import (
     PUBLISH,
     READ,
     answer,
+    call_tool,
     fetch,
     nested,
     services_at,
     shell,
+    tools_at,
+    until,
 )
 from tests.world import REPO, snapshot
 
@@ -84,6 +89,33 @@ def test_a_childs_read_closes_its_parents_sends_and_resets_what_is_open(either, 
     assert '"leak": {' in child.replace('"leak":{', '"leak": {')
 
 
+def test_a_reading_tool_closes_a_sending_tool_of_the_same_server(world, serve):
+    site = serve(mcp_server.app())
+    policy = {"services": tools_at(site), "flows": {"f": {"after": [READ], "refuse": [POST]}}}
+    with shell(world, {"grant": {READ: ["mail"], POST: ["mail"]}}, policy=policy) as run:
+        said = [run.do(call_tool(name)) for name in ("send", "read_note", "send", "read_note")]
+    assert ["flow f closed it" in one for one in said] == [False, False, True, False]
+    assert [seen.json["params"]["name"] for seen in site.seen] == ["send", "read_note", "read_note"]
+
+
+@pytest.mark.slow
+def test_a_published_port_is_a_way_out_too(world, serve):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flows = {"f": {"after": [READ], "refuse": [WORLD]}}
+    policy, packet = {"services": services_at(serve()), "flows": flows}, {"grant": {READ: ["mail"]}}
+
+    def visit():
+        return world.plain("curl", "-s", "-m", "20", f"http://127.0.0.1:{port}/").returncode
+
+    with shell(world, packet, "--publish", f"{port}:8000", policy=policy) as run:
+        run.do("python3 -m http.server -b 127.0.0.1 -d $TMPDIR 8000 >/dev/null 2>&1 &")
+        until(lambda: visit() == 0)
+        assert run.do(INBOX) == "hello 200"
+        assert visit() != 0
+        assert run.do("curl -so /dev/null -w '%{http_code}' http://127.0.0.1:8000/") == "200"
+
+
 def test_a_revocation_resets_what_is_open_and_no_answer_brings_it_back(world, serve):
     site = serve(endless(over := threading.Event()))
     packet = {"spawn": True, "grant": {ENDPOINT: [f"127.0.0.1:{site.port}"]}}
@@ -114,17 +146,31 @@ def test_a_flow_that_asks_lets_one_send_through_for_each_answer(desk, serve):
     assert [seen.path for seen in site.seen] == ["/posts", "/inbox", "/posts"]
 
 
+FILES = "read.file.project"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("reads", "status"), [(["notes"], "403"), (["."], "403"), (["public"], "200")]
+    ("packet", "status"),
+    [
+        ({"grant": {FILES: ["notes/plan.txt"]}}, "403"),
+        ({"grant": {FILES: True}}, "403"),
+        ({"grant": {FILES: ["public"]}}, "200"),
+        ({"grant": {FILES: True}, "deny": ["notes"]}, "200"),
+        ({"grant": {"read.credential.host": [".env"]}}, "403"),
+    ],
 )
 def test_holding_a_file_counts_as_having_read_it_whichever_primitive_reaches_it(
-    world, serve, reads, status
+    world, serve, packet, status
 ):
-    site, secret = serve(), world.write("notes/plan.txt", "private")
+    site, notes = serve(), world.write("notes/plan.txt", "private").parent
     world.write("public/page.txt")
-    flows = {"notes": {"after": {"read.file.host": [str(secret)]}, "refuse": [POST]}}
-    packet = {"grant": {POST: ["forum"], "read.file.project": reads}}
-    with shell(world, packet, policy={"services": services_at(site), "flows": flows}) as run:
+    world.write(".env", "TOKEN=made-up")
+    after = {"read.file.host": [str(notes)], "read.credential.host": True}
+    policy = {"services": services_at(site), "flows": {"f": {"after": after, "refuse": [POST]}}}
+    with shell(
+        world, packet | {"grant": packet["grant"] | {POST: ["forum"]}}, policy=policy
+    ) as run:
         assert run.do(PUBLISH).endswith(status)
     assert (len(site.seen), len(run.record["flows"])) == ((0, 1) if status == "403" else (1, 0))
 
