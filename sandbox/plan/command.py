@@ -72,7 +72,7 @@ def with_runtime(
         return parent is None or bool(parent.view.rights(path) & READ)
 
     own_profiles = profiles.user_folder(host.home)
-    known = profiles.load(None if resolver.in_project(own_profiles) else own_profiles)
+    known = profiles.load(None if resolver.in_project(own_profiles) else own_profiles, host.cache)
     path = programs.search_path(call.environ, call.cwd, reads)
     path = [folder for folder in path if not (parent and folder == parent.private.bin)]
     runtime = Runtime(resolver, known, path, reads, call.vouched, host.cache)

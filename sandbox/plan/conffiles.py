@@ -3,15 +3,13 @@
 Such a file is public. One that was edited may hold a password, and has to be granted.
 """
 
-import json
 import os
 import re
-from contextlib import suppress
 from functools import lru_cache
 from hashlib import md5
 
 from sandbox.base import paths
-from sandbox.plan import disk, elf
+from sandbox.plan import disk, elf, kept
 
 DPKG = "/var/lib/dpkg"
 MAX_FILES = 64
@@ -20,13 +18,19 @@ _MAX_BYTES = 2**26
 
 def of_program(program: str, cache_folder: str | None) -> list[str]:
     """The files of each package that was built from the same source as `program`."""
-    is_plain = set(elf.header(program).needed) <= {"libc.so.6"}
-    if is_plain and b"/etc" not in disk.head(program, 2**20):
+    if _is_plain(program, disk.version(program)):
         return []
     version = disk.version(f"{DPKG}/status")
     sources, files = _index(version, cache_folder) if version else ({}, {})
     shipped = files.get(sources.get(program.removeprefix("/usr"), ""), {})
     return [path for path in shipped if _digest(path, disk.version(path)) == shipped[path]]
+
+
+@lru_cache(maxsize=256)
+def _is_plain(program: str, _version: disk.Stamp | None) -> bool:
+    """Most small tools read no config, and need not wait for the index."""
+    only_libc = set(elf.header(program).needed) <= {"libc.so.6"}
+    return only_libc and b"/etc" not in disk.head(program, 2**20)
 
 
 @lru_cache(maxsize=1024)
@@ -40,17 +44,7 @@ def _index(
     version: disk.Stamp, cache_folder: str | None
 ) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
     """Each program's source package, and each source's files with their digests."""
-    file = f"{cache_folder}/conffiles-1.json"
-    with suppress(ValueError, TypeError):
-        known, sources, files = json.loads(disk.head(file, _MAX_BYTES) if cache_folder else "")
-        if known == list(version):
-            return sources, files
-    sources, files = _read_database()
-    if cache_folder:
-        with suppress(OSError):
-            os.makedirs(cache_folder, 0o700, exist_ok=True)
-            with open(file, "w") as kept:
-                json.dump([version, sources, files], kept)
+    sources, files = kept.answer(cache_folder, "conffiles-2", version, _read_database)
     return sources, files
 
 

@@ -1,11 +1,19 @@
-"""Finds the install that a profile means by `{prefix}`."""
+"""Finds installs: the system's, and those that a profile means by `{prefix}`."""
 
+import os
 from collections.abc import Mapping
+from functools import lru_cache
 
 from sandbox.base import paths
 from sandbox.plan import disk
-from sandbox.plan.profiles import Profile
+from sandbox.plan.profiles import Profile, matching
 from sandbox.plan.resolve import Resolver
+
+SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+
+
+def is_system(path: str) -> bool:
+    return path.startswith(("/usr/", "/bin/", "/sbin/", "/lib/")) or path in SYSTEM
 
 
 class Installs:
@@ -51,3 +59,27 @@ class Installs:
             if marked:
                 return marked
         return []
+
+
+@lru_cache(maxsize=64)
+def notable_programs(folder: str, profiles: tuple[Profile, ...], _changed: int) -> list[str]:
+    """Those in a system folder that have a profile, or are links to somewhere else."""
+    found: dict[str, str] = {}
+    for item in disk.entries(folder):
+        real = _target(item.path) if item.is_symlink() else item.path
+        known = matching(profiles, paths.name(real), paths.name(real))
+        if any(one.programs != ["*"] for one in known) or not is_system(real):
+            found.setdefault(real, item.name)
+    return list(found.values())
+
+
+def _target(link: str) -> str:
+    """As `realpath`, in three calls."""
+    try:
+        opened = os.open(link, os.O_PATH)
+    except OSError:
+        return link
+    try:
+        return os.readlink(f"/proc/self/fd/{opened}")
+    finally:
+        os.close(opened)

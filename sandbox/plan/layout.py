@@ -11,8 +11,9 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from sandbox.base import paths
+from sandbox.grant.primitives import SELF
 from sandbox.linux.rights import CHANGE, DELETE, DEVICE, EXECUTE, READ, VISIBLE, WRITE
-from sandbox.plan import disk
+from sandbox.plan import cgroups, disk
 from sandbox.plan.files import Files
 from sandbox.plan.mounting import TMP, Mounting, is_own, pinned
 from sandbox.plan.runtime import is_system
@@ -82,6 +83,10 @@ def lay_out(
         for path, rights in regions.items()
         if rights & ~brokered[path] and (path in own_regions or _can_hold_a_rule(files, path))
     ]
+    readers = view.grantors(cgroups.ROOT).get(READ, ())
+    if (cgroups.ROOT, READ) in rules and all(one.primitive == SELF for one in readers):
+        rules.remove((cgroups.ROOT, READ))
+        rules += [(path, READ) for path in cgroups.limit_files()]
     for path in files.redacted if not mounting else ():
         regions[path] = view.rights(path)
         brokered[path] = READ

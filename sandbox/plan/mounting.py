@@ -16,7 +16,7 @@ from sandbox.linux.syscalls import (
     MOUNT_ATTR_NOSUID,
     MOUNT_ATTR_RDONLY,
 )
-from sandbox.plan import cgroups, disk, git
+from sandbox.plan import disk, git
 from sandbox.plan.files import Files
 from sandbox.plan.resolve import Resolver
 from sandbox.plan.runtime import SYSTEM, is_system
@@ -107,7 +107,6 @@ class Mounting:
         """What is not granted in these can be found and not used, so trying is a denial."""
         resolver = self._resolver
         yield from _system_folders()[0]
-        yield from [cgroups.ROOT] if cgroups.limit_files() else []
         yield from filter(None, [self.shown_project])
         if "git" in self._files.runtime.profiles and self._view.rights(f"{resolver.project}/.git"):
             found = git.directories(resolver.project)

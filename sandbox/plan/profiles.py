@@ -10,12 +10,12 @@ from sandbox.base.documents import suggestion
 from sandbox.base.globs import is_glob, matches_name
 from sandbox.base.tables import DATA_ROOT
 from sandbox.errors import Refused
-from sandbox.plan import disk
+from sandbox.plan import disk, kept
 
 MAX_BYTES = 2**18
 _LISTS = (
     "programs", "markers", "roots", "read", "helpers", "settings", "starts", "routine", "variables",
-    "needless",
+    "needless", "authorities",
 )  # fmt: skip
 _STARTS = {
     "read": ("/", "~/", "{root}", "{prefix}"),
@@ -42,6 +42,7 @@ class Profile:
     helpers: list[str] = field(default_factory=list)
     starts: list[str] = field(default_factory=list)
     routine: list[str] = field(default_factory=list)
+    authorities: list[str] = field(default_factory=list)
     needless: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     script: dict[str, list[str]] | None = None
@@ -81,17 +82,23 @@ def user_folder(home: str) -> str:
     return os.path.realpath(f"{base}/sandbox/profiles")
 
 
-def load(own_folder: str | None) -> tuple[Profile, ...]:
+def load(own_folder: str | None, cache: str | None = None) -> tuple[Profile, ...]:
     """The shipped profiles, then the user's."""
     listing = disk.entries(own_folder) if own_folder and os.access(own_folder, os.R_OK) else []
     files = sorted(item.path for item in listing if item.name.lower().endswith(".toml"))
-    return _shipped() + tuple(_parse(file, disk.head(file, MAX_BYTES + 1)) for file in files)
+    return _shipped(cache) + tuple(_parse(file, disk.head(file, MAX_BYTES + 1)) for file in files)
 
 
-@lru_cache(maxsize=1)
-def _shipped() -> tuple[Profile, ...]:
+@lru_cache(maxsize=4)
+def _shipped(cache: str | None) -> tuple[Profile, ...]:
     files = sorted(item.path for item in disk.entries(f"{DATA_ROOT}/profiles") if item.is_file())
-    return tuple(_parse(file, disk.head(file, MAX_BYTES)) for file in files)
+
+    def parse_all() -> list[dict[str, Any]]:
+        parsed = (vars(_parse(file, disk.head(file, MAX_BYTES))) for file in files)
+        return [{key: value for key, value in keys.items() if value} for keys in parsed]
+
+    versions = [*map(disk.version, (__file__, *files))]
+    return tuple(Profile(**keys) for keys in kept.answer(cache, "profiles", versions, parse_all))
 
 
 @lru_cache(maxsize=256)

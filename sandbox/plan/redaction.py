@@ -19,13 +19,12 @@ _SECRET_ELEMENT = (
 
 def holds_secret(text: str) -> bool:
     """Whether a setting's name or value has the shape of a secret, or of a URL with a login."""
-    if len(text) > 2**16 or re.search(_WEB_LOGIN, os.fsencode(text)):
+    if len(text) > 2**16 or ("://" in text and re.search(_WEB_LOGIN, os.fsencode(text))):
         return True
     # The user in `ssh://git@host` is no secret.
-    words = re.sub(r"://[^/\s@]+@", "://", text).split()
-    return redact_command(words, ()) != words or bool(
-        re.search(r"(?i)bearer |authorization:", text)
-    )
+    words = (re.sub(r"://[^/\s@]+@", "://", text) if "://" in text else text).split()
+    is_header = any(word in text.lower() for word in ("bearer ", "authorization:"))
+    return is_header or redact_command(words, ()) != words
 
 
 def without_logins(content: bytes) -> bytes:

@@ -8,21 +8,22 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from sandbox.base import paths
-from sandbox.base.globs import any_of, is_among, is_glob, split_glob
+from sandbox.base.globs import is_among, is_glob, split_glob
 from sandbox.grant.instances import ALL
 from sandbox.grant.primitives import EXECUTE as EXECUTE_HOST
 from sandbox.grant.primitives import SELF
 from sandbox.linux.rights import EXECUTE, READ
-from sandbox.plan import cgroups, conffiles, disk, elf, packages, programs
+from sandbox.plan import conffiles, disk, elf, packages, programs
 from sandbox.plan.git_settings import Setting, is_kind
-from sandbox.plan.installs import Installs
+from sandbox.plan.installs import SYSTEM as SYSTEM
+from sandbox.plan.installs import Installs, notable_programs
+from sandbox.plan.installs import is_system as is_system
 from sandbox.plan.profiles import Profile, matching
 from sandbox.plan.resolve import Resolver
 from sandbox.plan.search import Search
 from sandbox.plan.view import Allowance
 
 HELPER = "helper:"
-SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _VENV_PARTS = ("pyvenv.cfg", "bin", "lib", "lib64", "include", "share")
 
 
@@ -47,10 +48,6 @@ class Copy(NamedTuple):
     place: str
     # By name in the folder. A file has one entry, "".
     content: Mapping[str, bytes]
-
-
-def is_system(path: str) -> bool:
-    return path.startswith(("/usr/", "/bin/", "/sbin/", "/lib/")) or path in SYSTEM
 
 
 @lru_cache(maxsize=256)
@@ -94,9 +91,6 @@ class Runtime:
         for profile in profiles:
             if profile.always:
                 self._apply(profile, None, SELF)
-        self.allowances += [
-            Allowance(one, READ, SELF, cgroups.ROOT) for one in cgroups.limit_files()
-        ]
 
     def add_command(self, program: str) -> None:
         self._named_program(program, SELF, None)
@@ -178,7 +172,7 @@ class Runtime:
                 continue
             if is_system(real) and paths.name(real) in ("bin", "sbin"):
                 self.allowances.append(Allowance(real, READ | EXECUTE, EXECUTE_HOST, ALL))
-                for name in _notable_programs(real, tuple(self._all), os.stat(real).st_ctime_ns):
+                for name in notable_programs(real, tuple(self._all), os.stat(real).st_ctime_ns):
                     self._named_program(f"{real}/{name}", EXECUTE_HOST, ALL)
             else:
                 self._folder(real, ALL)
@@ -229,7 +223,8 @@ class Runtime:
         if trusted and (instance != ALL or not (install or is_system(real))):
             self._libraries(real, primitive)
         is_profiled = any(profile.programs != ["*"] for profile in known)
-        if instance != ALL and is_system(real) and not is_profiled:
+        is_asked_for = named and instance != ALL and (primitive == SELF or instance is not None)
+        if is_asked_for and is_system(real) and not is_profiled:
             for file in conffiles.of_program(real, self._cache):
                 self.add_readable(file)
         for word in programs.shebang(real):
@@ -375,16 +370,3 @@ class Runtime:
         if not any(paths.within(place, path) for place in (resolver.home, resolver.project)):
             listed = instance or ("" if primitive == SELF else HELPER) + resolver.shown(path)
             self.allowances.append(Allowance(path, rights, primitive, listed))
-
-
-@lru_cache(maxsize=64)
-def _notable_programs(folder: str, profiles: tuple[Profile, ...], _changed: int) -> list[str]:
-    """Those in a system folder that have a profile, or are links to somewhere else."""
-    patterns = (one for profile in profiles for one in profile.programs if one != "*")
-    has_profile = any_of(tuple(patterns)).match
-    found: dict[str, str] = {}
-    for item in disk.entries(folder):
-        real = os.path.realpath(item.path) if item.is_symlink() else item.path
-        if has_profile(paths.name(real)) or not is_system(real):
-            found.setdefault(real, item.name)
-    return list(found.values())

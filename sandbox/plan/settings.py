@@ -75,7 +75,9 @@ class Settings:
         for name in sorted(names & environ.keys() - self._call.withheld):
             self.env |= {} if holds_secret(f"{name}={environ[name]}") else {name: environ[name]}
         self._authorities()
-        self._excerpts()
+        if not all(profile.always for profile in runtime.profiles.values()):
+            self._authorities_in_files()
+            self._excerpts()
         if (zone := environ.get("TZ", "").removeprefix(":")).startswith("/"):
             self.env["TZ"] = ":" + self._copy(zone, _time_zone, self._is_vouched("TZ"))
         runtime.from_caller = sorted(self.env)
@@ -88,8 +90,8 @@ class Settings:
         return self._call.vouched.get(name) == self._call.environ.get(name)
 
     def _authorities(self) -> None:
-        known, environ = table("settings")["authorities"], self._call.environ
-        for name in filter(environ.get, known["variables"]):
+        environ, profiles = self._call.environ, self._runtime.profiles.values()
+        for name in (name for one in profiles for name in one.authorities if environ.get(name)):
             places = environ[name].split(":") if name == "SSL_CERT_DIR" else [environ[name]]
             self.env[name] = ":".join(
                 self._copy(
@@ -99,7 +101,9 @@ class Settings:
                 else place
                 for place in places
             )
-        for name, (profile, key, *files) in known["in_files"].items():
+
+    def _authorities_in_files(self) -> None:
+        for name, (profile, key, *files) in table("settings")["authorities"].items():
             is_open = not (self._parent or name in self.env or name.upper() in self.env)
             for file in files if is_open and profile in self._runtime.profiles else ():
                 text = os.fsdecode(disk.head(self._resolver.absolute(file), 2**16))
