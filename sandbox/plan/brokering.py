@@ -8,11 +8,11 @@ from sandbox.grant.limits import Limits
 from sandbox.linux import setup
 from sandbox.linux.rights import DEVICE, READ, VISIBLE, WRITE
 from sandbox.plan.files import Files
+from sandbox.plan.installs import SYSTEM
 from sandbox.plan.layout import Layout
 from sandbox.plan.private import Private
 from sandbox.plan.redirects import redirects
 from sandbox.plan.resolve import Resolver
-from sandbox.plan.runtime import SYSTEM
 from sandbox.plan.view import nearest
 
 

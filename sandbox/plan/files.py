@@ -150,7 +150,7 @@ def assemble(
     granted, creates = list(named[0]), dict(named[1])
     names = by_name.names(grant, resolver, granted, are_held=given.holds_names)
     granted += names.allowances
-    trees = [one.path for one in granted]
+    trees = [*(one.path for one in granted), *runtime.searched]
     inherited = (parent.survey, parent.guards, parent.made) if parent else None
     taken = [(path, VISIBLE) for path in grant.deny] + [(path, CHANGE) for path in grant.read_only]
     surveyor = Surveyor(resolver, taken, trees, given, inherited)

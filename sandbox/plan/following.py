@@ -9,8 +9,8 @@ from sandbox.linux.rights import CHANGE
 from sandbox.plan import disk, git
 from sandbox.plan.catalog import Catalog
 from sandbox.plan.guards import Guard
+from sandbox.plan.installs import is_system
 from sandbox.plan.memory import Memory
-from sandbox.plan.runtime import is_system
 from sandbox.plan.search import links_in
 from sandbox.plan.view import Fence, freeze
 

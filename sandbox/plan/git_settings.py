@@ -71,8 +71,9 @@ def _effective(home: str, project: str, variables: dict[str, str]) -> Iterator[S
     program = _trusted_git(project)
     if not (program and (present or any(name.startswith(_GIVEN) for name in variables))):
         return
-    listed = _ask(program, project, variables)
+    listed = _ask(program, project, variables, "--show-scope")
     if listed is None:
+        # The repository's config is at fault, or git is older than 2.26.
         listed = _ask(program, project, variables | {"GIT_DIR": os.devnull})
     if listed is None:
         yield BROKEN
@@ -92,16 +93,19 @@ def _trusted_git(project: str) -> str | None:
     return None
 
 
-def _ask(program: str, folder: str, variables: dict[str, str]) -> list[tuple[str, Setting]] | None:
+def _ask(
+    program: str, folder: str, variables: dict[str, str], *scoped: str
+) -> list[tuple[str, Setting]] | None:
     """Each setting with its scope. None if git fails, or stalls on an included pipe."""
-    words = ["-C", folder, "-c", "safe.directory=*", "config", "--list", "--show-scope", "-z"]
+    words = ["-C", folder, "-c", "safe.directory=*", "config", "--list", "-z", *scoped]
     output = _output([program, "--no-pager", *words], variables)
     if output is None:
         return None
-    fields = os.fsdecode(output).split("\0")
+    fields = os.fsdecode(output).split("\0")[:-1]
+    scopes, entries = (fields[::2], fields[1::2]) if scoped else (["global"] * len(fields), fields)
     return [
         (scope, Setting(key, value if has_value else "true", scope == "command"))
-        for scope, entry in zip(fields[::2], fields[1::2], strict=False)
+        for scope, entry in zip(scopes, entries, strict=False)
         for key, has_value, value in [entry.partition("\n")]
     ]
 
@@ -172,7 +176,9 @@ def as_file(settings: Iterable[Setting], place_of: Callable[[Setting], str]) -> 
 
 def as_parameters(settings: Iterable[Setting], place_of: Callable[[Setting], str]) -> str:
     """As GIT_CONFIG_PARAMETERS spells them."""
-    pairs = ((one.key, place_of(one)) for one in settings if one.overrides)
+    pairs = [(one.key, place_of(one)) for one in settings if one.overrides]
+    # Git reads a key and a value that are quoted apart only from 2.31 on.
+    entries = (pair if "=" in pair[0] else ["=".join(pair)] for pair in pairs)
     return " ".join(
-        "=".join("'{}'".format(word.replace("'", "'\\''")) for word in pair) for pair in pairs
+        "=".join("'{}'".format(word.replace("'", "'\\''")) for word in entry) for entry in entries
     )

@@ -15,8 +15,8 @@ from sandbox.grant.primitives import SELF
 from sandbox.linux.rights import CHANGE, DELETE, DEVICE, EXECUTE, READ, VISIBLE, WRITE
 from sandbox.plan import cgroups, disk
 from sandbox.plan.files import Files
+from sandbox.plan.installs import is_system
 from sandbox.plan.mounting import TMP, Mounting, is_own, pinned
-from sandbox.plan.runtime import is_system
 from sandbox.plan.view import nearest
 
 MAX_SIBLING_RULES = 1_000

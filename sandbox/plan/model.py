@@ -13,11 +13,11 @@ from sandbox.linux.setup import Setup
 from sandbox.plan import git
 from sandbox.plan.brokering import on_the_way
 from sandbox.plan.files import Files
+from sandbox.plan.installs import is_system
 from sandbox.plan.layout import Layout
 from sandbox.plan.mounting import Mount
 from sandbox.plan.private import Private
 from sandbox.plan.resolve import Resolver
-from sandbox.plan.runtime import is_system
 from sandbox.plan.view import Fence, View, nearest
 
 if TYPE_CHECKING:

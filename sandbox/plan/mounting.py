@@ -18,8 +18,8 @@ from sandbox.linux.syscalls import (
 )
 from sandbox.plan import disk, git
 from sandbox.plan.files import Files
+from sandbox.plan.installs import SYSTEM, is_system
 from sandbox.plan.resolve import Resolver
-from sandbox.plan.runtime import SYSTEM, is_system
 from sandbox.plan.view import nearest
 
 OWN = ("/proc", "/dev", PRIVATE)

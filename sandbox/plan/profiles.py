@@ -20,7 +20,7 @@ _LISTS = (
 _STARTS = {
     "read": ("/", "~/", "{root}", "{prefix}"),
     "roots": ("/", "~/", "$"),
-    "settings": ("/", "~/"),
+    "settings": ("/", "~/", "{prefix}"),
 }
 _MAX_LEVELS = 8
 

@@ -3,7 +3,7 @@
 import os
 import re
 
-from sandbox.grant.variables import redact_command
+from sandbox.grant.variables import name_looks_secret, redact_command
 from sandbox.plan import disk
 
 _MAX_BYTES = 2**20
@@ -15,6 +15,8 @@ _WEB_LOGIN = rb"(?i)(?<=http://)[^/\s@]+@|(?<=https://)[^/\s@]+@|(?<=://)[^/\s@:
 _SECRET_ELEMENT = (
     rb"(?is)(<!--.*?-->)|<([\w.-]*(?:password|passphrase|token|secret|key|httpHeaders))>.*?</\2>"
 )
+# These can set any variable, and several on a line.
+_FREE_FORM = (".toml", "/go/env", "gemrc", "/.cargo/config")
 
 
 def holds_secret(text: str) -> bool:
@@ -37,6 +39,8 @@ def redacted(path: str) -> bytes | None:
     clean = without_logins(content) if content else content
     if path.endswith(".xml"):
         clean = re.sub(_SECRET_ELEMENT, lambda found: found[1] or b"", clean)
+    elif path.endswith(_FREE_FORM):
+        clean = b"".join(line for line in clean.splitlines(True) if not _sets_secret(line))
     elif content:
         clean = re.sub(_SECRET_LINE, _unless_header, clean)
     return None if clean == content and len(content) < _MAX_BYTES else clean
@@ -46,3 +50,9 @@ def _unless_header(line: re.Match[bytes]) -> bytes:
     """A section or a value may have such a word in it, as `[branch "token"]` has."""
     key = re.split(rb"[=]", line[0], maxsplit=1)[0].strip()
     return line[0] if key.startswith((b"[", b"-")) else b""
+
+
+def _sets_secret(line: bytes) -> bool:
+    text = os.fsdecode(line)
+    names = re.findall(r"""(?<![\w-])([\w-]+)["']?\s*[=:]""", text)
+    return any(map(name_looks_secret, names)) or holds_secret(text)

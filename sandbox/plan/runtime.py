@@ -15,9 +15,7 @@ from sandbox.grant.primitives import SELF
 from sandbox.linux.rights import EXECUTE, READ
 from sandbox.plan import conffiles, disk, elf, packages, programs
 from sandbox.plan.git_settings import Setting, is_kind
-from sandbox.plan.installs import SYSTEM as SYSTEM
-from sandbox.plan.installs import Installs, notable_programs
-from sandbox.plan.installs import is_system as is_system
+from sandbox.plan.installs import Installs, is_system, notable_programs
 from sandbox.plan.profiles import Profile, matching
 from sandbox.plan.resolve import Resolver
 from sandbox.plan.search import Search
@@ -82,6 +80,8 @@ class Runtime:
         self.env: dict[str, str] = {}
         # The files among `allowances` that are shown without their tokens.
         self.configs: list[str] = []
+        # Folders among them that are someone's work, and so are searched for guarded names.
+        self.searched: list[str] = []
         self.git: tuple[Setting, ...] = ()
         self.copies: dict[str, Copy] = {}
         self.from_caller: list[str] = []
@@ -135,6 +135,7 @@ class Runtime:
             if disk.is_folder(real) and not any(map(resolver.in_project, (real, *links))):
                 self.lend_setting(resolver.canonical(path), links)
                 self.add_readable(real)
+                self.searched.append(real)
         if any(one.key.startswith("filter.") and one.value == "cat" for one in settings):
             self._program("/bin/cat", SELF, None, named=False)
 
@@ -282,6 +283,9 @@ class Runtime:
         if not (self._resolver.in_project(real) or any(has_it)):
             self._lend(real)
             self._allow(real, rights, primitive)
+            is_linked = "/node_modules/" in path and "/node_modules/" not in real
+            if is_linked or disk.mode_of(f"{paths.parent(real)}/.git"):
+                self.searched.append(real)
 
     def _is_on_path(self, real: str) -> bool:
         found = programs.which(paths.name(real), self.path)
@@ -319,9 +323,9 @@ class Runtime:
                 self._apply(profile, root, primitive)
                 if "{root}" in profile.read:
                     self.add_readable(root)
-        if profile.name not in self.profiles:
-            self.profiles[profile.name] = profile
-            self._settings(profile)
+        self.profiles[profile.name] = profile
+        usable = (one for one in profile.settings if prefix or "{prefix}" not in one)
+        self._settings(one.replace("{prefix}", prefix or "") for one in usable)
         for name, value in profile.env.items():
             if prefix or "{prefix}" not in value:
                 self.env[name] = value.replace("{prefix}", prefix or "")
@@ -347,15 +351,15 @@ class Runtime:
             elif helper := programs.which(entry, self.path):
                 self._program(helper, primitive, None, named=False)
 
-    def _settings(self, profile: Profile) -> None:
+    def _settings(self, files: Iterable[str]) -> None:
         resolver = self._resolver
-        for path in filter(os.path.isfile, map(resolver.absolute, profile.settings)):
+        for path in filter(os.path.isfile, map(resolver.absolute, files)):
             links: dict[str, str] = {}
             real = disk.follow(path, links, resolver.sees)
             if self._reads(real) and not any(map(resolver.in_project, (real, *links))):
                 self.lend_setting(resolver.canonical(path), links)
                 self.add_readable(real)
-                self.configs.append(path)
+                self.configs += [path] * (path not in self.configs)
 
     def _within(
         self, prefix: str, pattern: str, rights: int, primitive: str, *, is_guessed: bool = False

@@ -73,7 +73,14 @@ class Settings:
         environ, runtime = self._call.environ, self._runtime
         names = {name for profile in runtime.profiles.values() for name in profile.variables}
         for name in sorted(names & environ.keys() - self._call.withheld):
-            self.env |= {} if holds_secret(f"{name}={environ[name]}") else {name: environ[name]}
+            if not holds_secret(f"{name}={environ[name]}"):
+                self.env[name] = environ[name]
+            elif name not in grant.env_pass and VARIABLE + name not in grant.instances(
+                p.CREDENTIAL
+            ):
+                self._resolver.warnings.append(
+                    f"{name} looks secret and is left out; --secret {VARIABLE}{name} passes it"
+                )
         self._authorities()
         if not all(profile.always for profile in runtime.profiles.values()):
             self._authorities_in_files()

@@ -12,9 +12,9 @@ from sandbox.grant.instances import ALL
 from sandbox.linux.rights import EXECUTE, READ, VISIBLE, WRITE
 from sandbox.plan import devices, disk, programs, staging
 from sandbox.plan.files import holds_project, plain_primitive
+from sandbox.plan.installs import is_system
 from sandbox.plan.model import Plan
 from sandbox.plan.mounting import TMP, is_own
-from sandbox.plan.runtime import is_system
 from sandbox.plan.view import DENY, View
 from sandbox.policy.switch import PROJECT_HOLD
 from sandbox.trace.locator import Place, mode_at

@@ -39,7 +39,7 @@ def test_npms_global_prefix(either, how):
     node_package(either, source / "node_modules/dep", "dep", "module.exports = 'dep'")
     if how == "--install-links":
         shutil.copytree(source / "node_modules", prefix / "lib/node_modules/tool/node_modules")
-    others = [prefix / "lib/node_modules/other/notes", prefix / "share/notes"]
+    others = [prefix / "lib/node_modules/other/notes", prefix / "share/notes", source / ".env"]
     for other in others:
         either.write(other, SECRET)
     put_on_path(either, prefix / "bin")
@@ -198,3 +198,34 @@ def test_shims_stand_for_the_version_that_the_project_asks_for(world, root, inst
     environ = {"PATH": f"{top}/shims:/bin", "HOME": str(world.home)}
     found = programs.search_path(environ, str(world.project / "deep"), sees_all)
     assert found == [f"{top}/{installs}/3.2.10/bin", "/bin"]
+
+
+@pytest.mark.parametrize(
+    ("marker", "own", "other"),
+    [
+        ("Cellar/x", "Cellar/tool/1", "Cellar/data/1"),
+        ("var/nix/db/x", "store/a-tool", "store/b-data"),
+    ],
+    ids=["homebrew", "nix"],
+)
+def test_a_store_of_packages(world, marker, own, other):
+    top = world.outside / "top"
+    world.write(top / marker)
+    data, notes = world.write(top / other / "word", "own\n"), world.write(top / "etc/notes", SECRET)
+    script = f"#!/bin/sh\nread a < {data}; read b < {notes}; echo $a$b"
+    assert world.run(NOTHING, world.write(top / own / "bin/tool", script, 0o755)).stdout == "own\n"
+
+
+def test_a_toolchains_config_is_shown_without_its_secrets(either):
+    prefix, kept = either.outside / "maven", "<url>https://example.test</url>"
+    either.write(prefix / "bin/m2.conf")
+    xml = either.write(
+        prefix / "conf/settings.xml", f"<a>{kept}<password>\n{SECRET}</password></a>"
+    )
+    toml = f'jobs = 2\nown = {{ index = "a", token = "{SECRET}" }}\nAPI_KEY = "{SECRET}"\n'
+    either.write(either.home / ".cargo/config.toml", toml)
+    for name in ("mvn", "cargo"):
+        either.write(prefix / "bin" / name, "#!/bin/sh", 0o755)
+    put_on_path(either, prefix / "bin")
+    ran = either.run(WORK, "sh", "-c", f"cat {xml} ~/.cargo/config.toml")
+    assert ran.stdout == f"<a>{kept}</a>jobs = 2\n", ran.stderr

@@ -100,6 +100,7 @@ def test_a_toolchains_variables_pass_unless_they_hold_a_secret(world):
     env = {"CFLAGS": "-O1", "LDFLAGS": "-Dtoken=made-up", "CC_OTHER": "x"}
     ran = world.run(WORK, "sh", "-c", "echo $CFLAGS $LDFLAGS $CC_OTHER", env=env)
     assert ran.stdout == "-O1\n"
+    assert "--secret env:LDFLAGS" in ran.stderr
     assert "env:CFLAGS" in ran.record["instances"]["execute.process.self"]["held"]
 
 
