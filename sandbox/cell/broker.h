@@ -120,8 +120,10 @@ long claim(struct place *place, const struct verdict *verdict, long result);
 
 /* events.c */
 void open_events(int channel);
+handler on_lookup, on_namespace;
 void note(const struct call *call, const char *kind, unsigned right, const struct place *place,
           const struct verdict *verdict);
+void note_miss(const struct place *place, const struct verdict *verdict);
 void note_look(const struct place *place, const struct verdict *verdict);
 void note_start(const char *spelled, const struct place *place, const struct verdict *verdict);
 void emit(struct record event);

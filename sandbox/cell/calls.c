@@ -24,7 +24,7 @@ static const struct {
     HANDLER(find), HANDLER(chdir), HANDLER(sendto), HANDLER(writev), HANDLER(sendmsg),
     HANDLER(sendmmsg), HANDLER(recvfrom), HANDLER(recvmsg), HANDLER(socketpair), HANDLER(shmget),
     HANDLER(shmat), HANDLER(shmctl), HANDLER(host_ipc),
-    HANDLER(priority), HANDLER(ioprio), HANDLER(foreground),
+    HANDLER(priority), HANDLER(ioprio), HANDLER(foreground), HANDLER(lookup), HANDLER(namespace),
 };
 
 /* The upper half of an int's register means nothing to the kernel, so it must mean nothing here. */

@@ -110,6 +110,13 @@ void note(const struct call *call, const char *kind, unsigned right, const struc
     emit(event);
 }
 
+/* A look that found nothing, where the host may have what the child cannot see. */
+void note_miss(const struct place *place, const struct verdict *verdict) {
+    bool may_be_hidden = is_own_place(verdict) || !(verdict->region.rights & VISIBLE);
+    if (plan.traces && may_be_hidden && !place->status.st_mode && !is_repeated("miss", place))
+        emit(event_at("miss", place, false));
+}
+
 /* A look at metadata, which only `learn` needs to know of. */
 void note_look(const struct place *place, const struct verdict *verdict) {
     if (plan.learns && !is_own_place(verdict) && may(verdict, READ) && !is_repeated("look", place))
@@ -122,4 +129,22 @@ void note_start(const char *spelled, const struct place *place, const struct ver
         return;
     emit((struct record){"spelled", .text = spelled});
     emit(event_at("start", place, verdict->refused & READ));
+}
+
+long on_lookup(const struct call *call) {
+    PLACE(place);
+    struct verdict verdict;
+    if (locate(call, call->folder, call->path, FOLLOW, &place) == 0 && !place.status.st_mode) {
+        judge(&place, false, &verdict);
+        note_miss(&place, &verdict);
+    }
+    return CONTINUE;
+}
+
+long on_namespace(const struct call *call) {
+    char link[32], program[PATH_MAX] = "";
+    format(link, sizeof link, "/proc/%d/exe", call->thread);
+    bool is_known = readlink(link, program, sizeof program - 1) > 0;
+    emit((struct record){"namespace", .text = is_known ? program : "a program"});
+    return -EPERM;
 }

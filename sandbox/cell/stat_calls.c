@@ -108,6 +108,7 @@ static long check_look(const struct call *call, struct place *place, struct verd
         return CONTINUE;
     judge(place, false, verdict);
     note_look(place, verdict);
+    note_miss(place, verdict);
     if (!place->is_redirected &&
         !(verdict->region.marks & FOREIGN && verdict->region.rights & VISIBLE))
         return CONTINUE;

@@ -37,8 +37,12 @@ def command(
 
     record = look_up(run, Trust.of(trust), with_tree=False)[0].opened.record
     file = PacketFile(packet)
-    offers, taken = file.offers(record), []
-    for offer in offers:
+    offers: list[Offer] = []
+    taken: list[Offer] = []
+    for offer in file.offers(record):
+        if not file.lacks(offer.fragment, taken):
+            continue
+        offers.append(offer)
         if not as_json:
             click.echo(_line(offer))
         if (
@@ -59,6 +63,8 @@ def command(
     lines.append(
         f"took {len(taken)} of {len(offers)} into {packet}" if offers else "nothing to add"
     )
+    if any(one.is_foreseen for one in taken):
+        lines.append("that is more than it was denied; once it works, `sandbox learn` narrows it")
     if yes and left:
         lines.append("--yes takes no marked fix; leave it out to be asked, or add --credentials")
     click.echo("\n".join(map(printable, lines)))

@@ -60,6 +60,7 @@ def request_fields(options: Options, command: Sequence[str]) -> FieldList:
         (n, options[n][-1]) for n in ("as", "isolation", "ask-seconds", "stage") if n in options
     ]
     fields += [(n, os.path.abspath(options[n][-1])) for n in ("project", "policy") if n in options]
+    fields += [("show-denials", "")] if "quiet" not in options and os.isatty(2) else []
     fields += [("ignored", str(number)) for number in terminal.ignored_signals()]
     fields += [("stream", str(number)) for number in client.named_streams(command)]
     if len(options.get("packet", ())) > 1:

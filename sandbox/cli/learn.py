@@ -15,19 +15,19 @@ CEILING = "The ceiling. The default reads and writes the project, commits and st
 @click.option("-o", "--output", required=True, metavar="FILE", help="Where to write the packet.")
 @click.option("--merge", is_flag=True, help="Add to the packet that is in the output file already.")
 @click.option("--keep-failed", is_flag=True, help="Write the packet even if the command fails.")
+@click.option("--tight", is_flag=True, help="Grant only the paths that this run used.")
+@click.option("--check", is_flag=True, help="Run the command again, under the new packet.")
 @with_options("packet", *GRANTING, "stage", "project", "policy", "as", "isolation", packet=CEILING)
-def command(
-    argv: tuple[str, ...], output: str, merge: bool, keep_failed: bool, **options: Any
-) -> None:
-    """Run a command, and write the least packet that it needs.
+def command(argv: tuple[str, ...], output: str, **options: Any) -> None:
+    """Run a command, and write a packet for it that survives the next edit.
 
-    It really runs, under a ceiling, and may change the project. Exits 1 if it fails.
+    It really runs, under a ceiling, and may change the project. Exits 1 if it or the check fails.
     """
     from sandbox.learning.session import learn
     from sandbox.supervisor.request import of_fields
 
     terminal.fill_closed_stdio()
-    request = of_fields(request_fields(collected(options), argv))
-    result, outcome = learn(request, output, merge=merge, keep_failed=keep_failed)
-    click.echo(f"{result.summary}{result.alarm}{outcome}", err=True)
-    sys.exit(1 if result.exit_code else 0)
+    switches = {name: options.pop(name) for name in ("merge", "keep_failed", "tight", "check")}
+    learned = learn(of_fields(request_fields(collected(options), argv)), output, **switches)
+    click.echo(learned.said, err=True)
+    sys.exit(0 if learned.is_good else 1)

@@ -1,8 +1,9 @@
 """Takes the fixes for a run's denials into a packet's file."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 from sandbox.base import documents
@@ -16,6 +17,7 @@ from sandbox.grant.merging import Document, merged
 from sandbox.grant.model import Grant, grant_of
 from sandbox.grant.packet import Packet
 from sandbox.grant.settle import lowest_altitude
+from sandbox.learning import jobs
 from sandbox.record.envelope import is_envelope
 from sandbox.record.model import Denial, Record
 
@@ -38,6 +40,8 @@ class Offer:
     fragment: Document
     risk: str | None
     targets: list[str] = field(default_factory=list)
+    # Whether it is what such a command usually needs, and no denial's own fix.
+    is_foreseen: bool = False
 
 
 class PacketFile:
@@ -57,12 +61,31 @@ class PacketFile:
             why = record.outcome.reason or record.trace.reason
             raise Refused(f"run {record.id} has no list of denials: {why}")
         found: dict[str, Offer] = {}
-        for denial in record.denied:
-            if (fragment := _fragment(denial)) and self._lacks(fragment):
-                risk = next(filter(None, map(_HANDS_OVER.get, fragment.get("grant", ()))), None)
+        for usual, why in self._foreseen(record):
+            found.setdefault(json.dumps(usual), Offer(usual, None, [why], is_foreseen=True))
+        denied = record.denied
+        if record.outcome.exit_code and not denied:
+            # A setting that was looked for by habit may be why it failed.
+            denied = [one for one in record.trace.routine if one.target.startswith("~/")]
+        for denial in denied:
+            if (fragment := _fragment(denial)) and self.lacks(fragment):
+                risk = _risk(fragment)
                 offer = found.setdefault(json.dumps(fragment), Offer(fragment, risk))
                 offer.targets.append(denial.target)
         return list(found.values())
+
+    def _foreseen(self, record: Record) -> Iterator[tuple[Document, str]]:
+        """A command stops at its first denial, so a known job is offered what it will ask next."""
+        held = {*(record.held or ()), *self._grant.primitives}
+        denied = {one.primitive for one in record.denied or ()}
+        for job in jobs.in_command(record.command) if record.outcome.exit_code or denied else ():
+            if held.isdisjoint((p.READ_PROJECT, p.WRITE_PROJECT, p.REPOSITORY)):
+                yield (
+                    {"grant": dict.fromkeys(job.grant, True)},
+                    f"what {job.program} goes on to need",
+                )
+            elif job.builds and record.outcome.exit_code and p.WRITE_PROJECT in denied - held:
+                yield {"grant": {p.WRITE_PROJECT: True}}, f"what {job.program} goes on to write"
 
     def take(self, offers: Sequence[Offer]) -> Document:
         """Writes the file, and returns the keys that changed."""
@@ -94,10 +117,12 @@ class PacketFile:
                 )
         return found
 
-    def _lacks(self, fragment: Document) -> bool:
+    def lacks(self, fragment: Document, taken: Sequence[Offer] = ()) -> bool:
+        packet = reduce(merged, (offer.fragment for offer in taken), self._document)
+        grant = self._grant_of(packet) if taken else self._grant
         if "grant" not in fragment:
-            return self._grant.node_permission is not False
-        return any(excess_of_primitives(self._grant_of(fragment).primitives, self._grant))
+            return grant.node_permission is not False
+        return any(excess_of_primitives(self._grant_of(fragment).primitives, grant))
 
     def _grant_of(self, document: Any) -> Grant:
         return grant_of(documents.validate(Packet, document, self._what), "")
@@ -105,6 +130,10 @@ class PacketFile:
     def _read(self) -> bytes:
         raw = self._output.read(documents.MAX_BYTES + 1)
         return _NEW_PACKET if raw is None else raw
+
+
+def _risk(fragment: Document) -> str | None:
+    return next(filter(None, map(_HANDS_OVER.get, fragment.get("grant", ()))), None)
 
 
 def _fragment(denial: Denial) -> Document | None:

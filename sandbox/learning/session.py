@@ -3,22 +3,36 @@
 import json
 import os
 from dataclasses import replace
+from typing import NamedTuple
 
 from sandbox.base import documents
 from sandbox.base.outputs import Output
 from sandbox.base.text import printable
 from sandbox.errors import Refused
 from sandbox.learning import packets
+from sandbox.learning.lasting import Widening
 from sandbox.learning.least import least_grant
 from sandbox.plan import node
 from sandbox.supervisor.admission import Admission, Ceiling
 from sandbox.supervisor.foreground import run_here
-from sandbox.supervisor.request import Request, Result
+from sandbox.supervisor.request import Request
 from sandbox.supervisor.resources import home_folder
 
+_UNCHECKED = "not checked: no run has used this packet yet; --check runs the command again under it"
+_NOT_REPEATABLE = " with no denial; perhaps the command cannot be run twice"
 
-def learn(request: Request, output: str, *, merge: bool, keep_failed: bool) -> tuple[Result, str]:
-    """The run's result, and what became of the packet. No packet means the default ceiling."""
+
+class Learned(NamedTuple):
+    """`said` is what became of the packet. It `is_good` if the command and any check passed."""
+
+    said: str
+    is_good: bool
+
+
+def learn(
+    request: Request, output: str, *, merge: bool, keep_failed: bool, tight: bool, check: bool
+) -> Learned:
+    """No packet means the default ceiling."""
     target, earlier = Output(output, "--output", parents=True).prepare(), {}
     if merge and (raw := target.read(documents.MAX_BYTES + 1)) is not None:
         earlier = packets.opened(raw, f"packet {output}")
@@ -32,12 +46,13 @@ def learn(request: Request, output: str, *, merge: bool, keep_failed: bool) -> t
         raise Refused(result.refusal)
     if result.usage.gap or result.plan.tier == "node":
         raise Refused(f"no packet was written: {result.usage.gap or 'the node tier cannot trace'}")
+    said = result.summary + result.alarm
     if result.exit_code and not keep_failed:
-        return (
-            result,
-            "the command failed, so no packet was written; --keep-failed writes one anyway",
-        )
+        said += "the command failed, so no packet was written; --keep-failed writes one anyway"
+        return Learned(said, is_good=False)
     grant = least_grant(result.plan, result.usage)
+    if not tight:
+        grant = Widening(result.plan, result.usage, request.command).of(grant)
     try:
         packets.refuse_whole_places(grant)
     except Refused as refusal:
@@ -48,8 +63,27 @@ def learn(request: Request, output: str, *, merge: bool, keep_failed: bool) -> t
         # It was learned without Node's own layer, which refuses more than the kernel does.
         more["node_permission"] = False
     packet = packets.learned(grant, _ceiling(request), earlier, more)
-    target.write(json.dumps(packet, indent=2).encode() + b"\n")
-    return result, printable(f"wrote {output}: {', '.join(packet['grant']) or 'it needs no grant'}")
+    raw = json.dumps(packet, indent=2).encode() + b"\n"
+    target.write(raw)
+    said += printable(f"wrote {output}: {', '.join(packet['grant']) or 'it needs no grant'}") + "\n"
+    if result.envelope["body"]["denied"]:
+        said += "it lacks what was denied above; give that with a flag, and learn again\n"
+    if not check:
+        return Learned(said + _UNCHECKED, not result.exit_code)
+    path = os.path.abspath(output)
+    replay = _replayed(replace(request, packet=raw, packet_path=path, more=b"", presets=()))
+    return Learned(said + replay.said, replay.is_good and not result.exit_code)
+
+
+def _replayed(request: Request) -> Learned:
+    result = run_here(request)
+    if result.refusal or not result.envelope:
+        return Learned(f"check failed: the replay was refused: {result.refusal}", is_good=False)
+    if not (result.exit_code or result.envelope["body"]["denied"]):
+        return Learned("checked: a replay under it exited 0, with no denial", is_good=True)
+    why = f"exited {result.exit_code}"
+    why += " with denials" if result.envelope["body"]["denied"] else _NOT_REPEATABLE
+    return Learned(f"{result.summary}{result.alarm}check failed: the replay {why}", is_good=False)
 
 
 def _ceiling(request: Request) -> packets.Document:

@@ -40,6 +40,7 @@ _DATAGRAM_SOCKETS = range(896, 1024)
 # Options that join a multicast or anycast group, which the host would announce to its network.
 _JOINS = {socket.IPPROTO_IP: (35, 39, 42, 46), socket.IPPROTO_IPV6: (20, 27, 42, 46)}
 _SET_FOREGROUND = 0x5410  # TIOCSPGRP
+_NAMESPACES = [1 << bit for bit in range(32) if NAMESPACES >> bit & 1]
 
 # (errno or action, call, conditions); a condition is (argument, comparison, value[, value]).
 Conditions = list[tuple[Any, ...]]
@@ -127,10 +128,14 @@ def _compile(features: frozenset[str]) -> Filter:
             rules += [(pyseccomp.NOTIFY, name, conditions) for conditions in chosen]
             rules += [(pyseccomp.ALLOW, name, conditions) for conditions in others]
         elif name in ("newfstatat", "statx") and name in calls:
-            # This is how C libraries spell fstat.
-            flags = calls[name].arguments.index("flags")
-            rules.append((pyseccomp.ALLOW, name, [_has(flags, _AT_EMPTY_PATH)]))
-            rules.append((pyseccomp.NOTIFY, name, [(flags, "MASKED_EQ", _AT_EMPTY_PATH, 0)]))
+            # The first is how C libraries spell fstat, and the second is mostly a walk of a tree.
+            flags, spared = calls[name].arguments.index("flags"), [_AT_EMPTY_PATH]
+            spared += [_AT_FLAGS["AT_SYMLINK_NOFOLLOW"]] if calls[name].handler == "lookup" else []
+            rules += [(pyseccomp.ALLOW, name, [_has(flags, flag)]) for flag in spared]
+            rules.append((pyseccomp.NOTIFY, name, [(flags, "MASKED_EQ", sum(spared), 0)]))
+        elif name in ("clone", "unshare") and name in calls:
+            rules += [(pyseccomp.NOTIFY, name, [_has(0, flag)]) for flag in _NAMESPACES]
+            rules.append((pyseccomp.ALLOW, name, [(0, "MASKED_EQ", NAMESPACES, 0)]))
         elif name == "ioctl" and name in calls:
             rules.append((pyseccomp.NOTIFY, name, [(1, "EQ", _SET_FOREGROUND)]))
             rules.append((pyseccomp.ALLOW, name, [(1, "NE", _SET_FOREGROUND)]))
@@ -188,7 +193,7 @@ def _on_datagram_sockets(name: str) -> tuple[list[Conditions], list[Conditions]]
 
 
 def _refusals(features: frozenset[str]) -> Iterator[Rule]:
-    for flag in (1 << bit for bit in range(32) if NAMESPACES >> bit & 1):
+    for flag in () if "namespaces" in features else _NAMESPACES:
         yield errno.EPERM, "clone", [_has(0, flag)]
         yield errno.EPERM, "unshare", [_has(0, flag)]
     for request in _TERMINAL_INJECTION:

@@ -27,7 +27,8 @@ def _features(host: Host, call: Invocation, layout: Layout, routes: Routes) -> I
     abi, shares_host = host.landlock_abi, host.tier == "landlock"
     acts = shares_host or bool(layout.brokered)
     if call.trace:
-        yield from ("opens", "changes", "connections", "binds")
+        yield from ("opens", "changes", "connections", "binds", "namespaces")
+        yield from () if shares_host else ("lookups",)
     if shares_host or any(rights & READ for rights in layout.brokered.values()):
         yield "opens"
     if call.learning or layout.foreign:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from sandbox.base import paths
 from sandbox.base.globs import ANY_PARTS, is_among, is_glob, matches_name, matches_path, parts_of
 from sandbox.base.tables import table
+from sandbox.grant.primitives import REPOSITORY
 from sandbox.plan.view import Fence, View, deciding
 
 # The kinds of package folder that `policies/guards.toml` lists.
@@ -106,14 +107,17 @@ class Guards:
 
     def guard_at(self, path: str, right: int) -> Fence | None:
         """The guard that decides `right` at `path`, present or not, granted or not."""
-        if self.view and (fence := self.view.fence(path, right)):
+        fence = self.view.fence(path, right) if self.view else None
+        # A git directory has guards inside it, which are not all there yet.
+        if fence and fence.primitive != REPOSITORY:
             return fence
         above: list[Fence] = []
         for place, guards in self._along(path, self._everything):
             above = [Fence(place, one.rights, one.primitive) for one in guards] + (
                 above if place != self.project else []
             )
-        return deciding(above, right)
+        inner = [one for one in above if not fence or paths.below(one.path, fence.path)]
+        return deciding(inner, right) or fence
 
     def fences_at(self, place: str) -> list[Fence]:
         """The fences that `place` gets for its own name, once it exists."""

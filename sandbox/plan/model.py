@@ -89,6 +89,8 @@ class Plan:
     blind_spot: str | None
     state: str
     mounts: Mapping[str, Mount]
+    # Whether a role, a parent or a launcher's ceiling limits what its packet may ask for.
+    is_bounded: bool = False
 
     def mount_permits(self, path: str) -> int:
         """What the mounts alone would allow at `path`."""

@@ -244,7 +244,7 @@ class Admission:
             self.flows = flows.binding(decision, plan, call.askable)
         if decision.oversight:
             self.decision = decision.past_gates(self._store, self._launch(plan, call))
-        return plan
+        return replace(plan, is_bounded=bool(parent or any(ceilings.values())))
 
     def _packet_copy(self) -> bytes:
         """As it was given, with its signature, unless flags have added to it."""

@@ -5,6 +5,7 @@ import stat
 from contextlib import suppress
 
 from sandbox.base import paths
+from sandbox.base.tables import table
 from sandbox.errors import Refused
 from sandbox.linux.syscalls import AT_FDCWD, open_exact
 from sandbox.plan.model import Plan
@@ -21,6 +22,8 @@ def make_missing(plan: Plan) -> None:
                     flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
                     file = os.open(paths.name(path), flags, 0o666 & allowed, dir_fd=folder)
                     os.close(_widened(file, 0o666 & allowed))
+                elif paths.name(path) in table("tools")["folders"]["self_ignoring"]:
+                    _ignore_all(folder, 0o666 & allowed)
             finally:
                 os.close(folder)
         except OSError as error:
@@ -30,6 +33,14 @@ def make_missing(plan: Plan) -> None:
             ) from None
     if plan.private.kept_home:
         make_private_folder(plan.private.kept_home)
+
+
+def _ignore_all(folder: int, mode: int) -> None:
+    """Its tool would have, had it made the folder. Git must not take a cache for new files."""
+    with suppress(FileExistsError):
+        file = os.open(".gitignore", os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
+        with open(file, "w") as ignored:
+            ignored.write("*\n")
 
 
 def _make_folders(path: str, mode: int) -> int:

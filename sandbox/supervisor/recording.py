@@ -25,6 +25,7 @@ from sandbox.record.model import Denial, Outcome, Record
 from sandbox.supervisor import limits
 from sandbox.supervisor.admission import Admission
 from sandbox.trace.folding import RECORD_BYTES, PathSet
+from sandbox.trace.suspects import named_and_hidden
 from sandbox.trace.usage import MAX_DENIALS, Usage
 
 if TYPE_CHECKING:
@@ -169,6 +170,8 @@ def ended(start: Record, plan: Plan, outcome: Outcome, ending: Ending) -> Record
             if one.primitive == p.READ_PROJECT or one.target in usage.doubtful
         ]
         routine = [one for one in routine if one not in denied]
+    if outcome.status == "exited" and outcome.exit_code and ending.traced and not denied:
+        denied = named_and_hidden(plan)
     if usage.denied.overflowed:
         folded.append(f"denials past the first {MAX_DENIALS} are only counted")
     if traffic and traffic.folded:

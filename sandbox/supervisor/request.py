@@ -45,6 +45,7 @@ class Request:
     ask: bool = False
     ask_seconds: float | None = None
     stage: str | None = None
+    shows_denials: bool = False
     # The fragment of a packet that its granting flags stand for.
     more: bytes = b""
     presets: tuple[str, ...] = ()
@@ -86,6 +87,7 @@ def of_message(message: protocol.Message) -> Request:
             ask=message.has("ask"),
             ask_seconds=_seconds(message) if message.has("ask-seconds") else None,
             stage=message.text("stage").strip() if message.has("stage") else None,
+            shows_denials=message.has("show-denials"),
             more=message.raw("more"),
             presets=tuple(message.texts("preset")),
             publish=tuple(message.texts("publish")),

@@ -40,6 +40,7 @@ from sandbox.supervisor.summary import DeniedBelow, alarms, summary
 if TYPE_CHECKING:
     from sandbox.gateway.server import Gateway, Traffic
     from sandbox.supervisor.servers import Servers
+    from sandbox.supervisor.ticker import Ticker
 
 REFUSED = 125
 
@@ -77,6 +78,7 @@ class Run:
         self._admission = admission or Admission(request, supervisor.home, above, ceiling)
         self._secrets = secret_values(request.environ)
         self._entered: int | None = None
+        self._ticker: Ticker | None = None
         self.denied_below = DeniedBelow()
         self.gateway: Gateway | None = None
         self._servers: Servers | None = None
@@ -123,6 +125,10 @@ class Run:
                 while self.live.notices:
                     self._caller.notice(f"sandbox: {printable(self.live.notices.popleft())}\n")
                 progress.tick()
+                if self._ticker:
+                    usage, sent = self.monitor.usage, self.monitor.traffic()
+                    denied = usage.denied.listed() + (sent.denied if sent else [])
+                    self._ticker.tick(denied, recording.unpublished_hint(usage.unpublished))
 
             outcome, traffic = self.monitor.supervise(self._caller, self._outcome, above, tick)
             if self._servers:
@@ -145,6 +151,11 @@ class Run:
         preparing.refuse_odd_streams(self._request.streams, stdio[3:])
         if not self.parent:
             admission.resolver.warnings += staged.recovered(supervisor.state, admission.project)
+        if self._request.shows_denials:
+            from sandbox.supervisor.ticker import Ticker
+
+            self._ticker = Ticker(stdio[2], self._request.command)
+            cleanup.callback(self._ticker.close)
         decision = admission.decide(supervisor.state, supervisor.store)
         if self.parent:
             cleanup.enter_context(self.parent.nested.holding(self.nested))
@@ -331,7 +342,8 @@ class Run:
             above.denied_below.add(record)
             above = above.parent
         # A closed pipe ends a plain command in silence.
-        said = "" if code == 128 + signal.SIGPIPE else summary(record, self.denied_below)
+        is_silent = code == 128 + signal.SIGPIPE and not record.denied
+        said = "" if is_silent else summary(record, self.denied_below)
         alarm = alarms(record)
         try:
             self._store(sealed)

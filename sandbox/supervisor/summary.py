@@ -1,13 +1,18 @@
 """The few lines that a run leaves on stderr."""
 
+import re
 import threading
+from collections.abc import Callable
 
 from sandbox.base.text import printable, printable_json
+from sandbox.grant.primitives import READ_PROJECT
 from sandbox.record.model import Denial, Record
 
 MAX_SHOWN = 3
+MAX_HIDDEN = 5
 MAX_KEPT_BELOW = 1000
 _SHORT = 12
+_MACHINE = ("/sys/", "/proc/", "/dev/", "/etc/locale.", "/etc/ld.so.", "/etc/selinux")
 
 
 class DeniedBelow:
@@ -48,8 +53,9 @@ def summary(record: Record, below: DeniedBelow | None = None) -> str:
     if active := record.governance.active_policy:
         policy = (record.digests.policy or "")[:_SHORT]
         lines.append(f"under policy {policy}, not the active one ({active[:_SHORT]})")
-    lines += [f"warning: {warning}" for warning in record.warnings[:MAX_SHOWN]]
+    lines += [f"warning: {warning}" for warning in _warnings(record)[:MAX_SHOWN]]
     lines += _denials([(denial, "") for denial in record.denied or ()], "", record.id)
+    lines += _hidden(record) if outcome.exit_code else []
     lines += _denials(below.listed() if below else [], " in nested runs", record.id)
     return "".join(f"{printable(line)}\n" for line in lines)
 
@@ -62,17 +68,44 @@ def alarms(record: Record) -> str:
     return "".join(f"sandbox: {printable(line)}\n" for line in lines[:10])
 
 
+def _warnings(record: Record) -> list[str]:
+    """A learned packet reads names that are not there yet. A mistyped one ends in a denial."""
+    is_clean = record.denied == [] and not record.outcome.exit_code
+    if not (is_clean and READ_PROJECT in (record.held or ())):
+        return record.warnings
+    absent = re.compile(f"{READ_PROJECT}: .* does not exist")
+    return [one for one in record.warnings if not absent.fullmatch(one)]
+
+
+def _hidden(record: Record) -> list[str]:
+    """The routine look-ups of a failed run that found something hidden, the user's own first."""
+    reads = [one.target for one in record.trace.routine if one.primitive.startswith("read.")]
+    names = sorted(
+        (one for one in reads if not one.startswith(_MACHINE)), key=lambda one: one[0] != "~"
+    )
+    more = f" and {len(names) - MAX_HIDDEN} more" if len(names) > MAX_HIDDEN else ""
+    listed = ", ".join(names[:MAX_HIDDEN]) + more
+    return [f"it also looked for what is hidden: {listed}"] if names else []
+
+
 def _denials(denied: list[tuple[Denial, str]], where: str, run_id: str) -> list[str]:
-    # One of each primitive comes first, so that many of one kind do not hide another.
-    firsts = list({one[0].primitive: one for one in reversed(denied)}.values())[::-1]
-    shown = (firsts + [one for one in denied if one not in firsts])[: max(MAX_SHOWN, len(firsts))]
-    lines = [_denial(*one) for one in shown]
-    if more := len(denied) - len(shown):
-        lines.append(f"and {more} more denials{where}: `sandbox show {run_id}`")
-    return lines
+    # One of each primitive comes first, then one of each fix, so that many alike hide no other.
+    firsts = _first_of_each(denied, lambda one: one.primitive)
+    fixes = _first_of_each(denied, lambda one: repr(one.fix or one.target))
+    ranked = [denied[at] for at in dict.fromkeys([*firsts, *fixes, *range(len(denied))])]
+    shown = ranked[: max(MAX_SHOWN, len(firsts))]
+    more = len(denied) - len(shown)
+    last = [f"and {more} more denials{where}: `sandbox show {run_id}`"] if more else []
+    if not where and any(denial.fix for denial, _ in denied):
+        last.append(f"`sandbox allow {run_id} --packet FILE` takes the fixes")
+    return [*(denial_line(*one) for one in shown), *filter(None, ["; ".join(last)])]
 
 
-def _denial(denial: Denial, place: str) -> str:
+def _first_of_each(denied: list[tuple[Denial, str]], kind: Callable[[Denial], str]) -> list[int]:
+    return sorted({kind(denied[at][0]): at for at in reversed(range(len(denied)))}.values())
+
+
+def denial_line(denial: Denial, place: str = "") -> str:
     verb = "would deny" if denial.layer == "observe" else "denied"
     by = " (by node_permission)" if denial.layer == "node_permission" else ""
     fixes = [f"grant {printable_json(denial.fix)}"] if denial.fix else []

@@ -5,21 +5,24 @@ from collections.abc import Callable
 from stat import S_IFREG
 
 from sandbox.base import paths
+from sandbox.base.globs import matches_name
+from sandbox.base.tables import table
 from sandbox.grant import primitives as p
 from sandbox.linux.channel import Record
 from sandbox.linux.rights import DELETE, READ, WRITE
 from sandbox.linux.setup import NAME_SERVER
 from sandbox.plan.model import Plan
 from sandbox.trace import locator
+from sandbox.trace.fixes import Change
 from sandbox.trace.folding import PathSet
 from sandbox.trace.locator import Place
-from sandbox.trace.recorder import NODE, NODE_HINT, Change, Recorder
+from sandbox.trace.recorder import NODE, NODE_HINT, Recorder
 from sandbox.trace.usage import Usage
 
 MAX_SETTLED = 20_000
 MAX_NOTED = 5_000
 _HAS_FOLDER, _REOPENED, _REFUSED_BY_NAME = 1, 2, 4
-_FOLLOWING = frozenset(("read", "read new", "write", "alter", "unnamed", "start", "socket"))
+_FOLLOWING = frozenset(("read", "read new", "miss", "write", "alter", "unnamed", "start", "socket"))
 _CHANGES: dict[str, tuple[int, Change]] = {
     "write": (WRITE, "in place"),
     "create": (WRITE, "replace"),
@@ -36,6 +39,7 @@ _HOST_IPC = (
     "without namespaces they would be the host's, and outlast the run; "
     "`sandbox doctor` says how to get the full tier"
 )
+_SWITCH_OFF = "switch off the sandbox of that program, or of the one that starts it"
 _UNREADABLE = "the calls of a process could not be read"
 _HINTS = {
     "no detour": (
@@ -65,7 +69,7 @@ class Events:
         self._settled: dict[tuple[str, int], PathSet | None] = {}
         self._mixed: set[str] | None = None
         # Some events go with the one before.
-        self._spelled, self._last = "", Place("", 0)
+        self._spelled, self._last, self._last_kind = "", Place("", 0), ""
         self._others: dict[str, Callable[[str, int, int], object]] = {
             "spelled": lambda text, *_: setattr(self, "_spelled", text),
             "made": lambda text, *_: _note(plan.files.made, text),
@@ -76,6 +80,7 @@ class Events:
             "abstract": self._abstract,
             "listening": self._listening,
             "host ipc": lambda text, *_: usage.denied.add(p.SELF, text, "seccomp", None, _HOST_IPC),
+            "namespace": self._own_sandbox,
         }
 
     def take(self, events: list[Record]) -> None:
@@ -111,7 +116,7 @@ class Events:
             seen = Place(text, number, bool(extra & _HAS_FOLDER) or kind == "socket", links, *flags)
             place = locator.completed(self._plan, seen, follow=kind in _FOLLOWING)
             self._at(kind, extra >> 32, place)
-            self._last = place
+            self._last, self._last_kind = place, kind
 
     def _at(self, kind: str, thread: int, place: Place) -> None:
         plan, recorder, path = self._plan, self._recorder, place.path
@@ -121,12 +126,16 @@ class Events:
             recorder.change(place, *_CHANGES[kind])
         elif kind == "look":
             recorder.look(place)
+        elif kind == "miss":
+            recorder.miss(place)
         elif kind == "start":
             recorder.start(self._spelled, place)
         elif kind == "socket":
             recorder.socket(place)
         elif kind == "read new" and (place.mode or plan.layout.rights(path) & WRITE):
             recorder.read(thread, place._replace(mode=place.mode or S_IFREG))
+        elif kind == "read new":
+            recorder.read_new(place, "replace" if self._last_kind == "create" else "folder")
         elif kind == "alter" and place.mode:
             recorder.change(place, WRITE, "in place")
         elif kind == "create too" and self._last.mode:
@@ -141,6 +150,7 @@ class Events:
     def _is_found(self, path: str) -> bool:
         plan = self._plan
         is_shown = plan.files.shows_project and plan.resolver.in_project(path)
+        is_shown |= plan.tier != "full"
         return (
             plan.layout.is_own(path) or plan.sees(path) or (is_shown and plan.resolver.sees(path))
         )
@@ -183,6 +193,15 @@ class Events:
     def _abstract(self, name: str, *_: int) -> None:
         hint = "the host's abstract sockets are never reached"
         self._usage.denied.add(p.ENDPOINT, f"unix:@{name[1:]}", "landlock", None, hint)
+
+    def _own_sandbox(self, program: str, *_: int) -> None:
+        """The one that asks, such as bwrap, may only be a helper of the one that has the switch."""
+        plan, usage = self._plan, self._usage
+        names = [*map(paths.name, (program, *reversed(usage.programs), *plan.setup.argv[:2]))]
+        switches = table("tools")["own_sandbox"].items()
+        known = (f"for {n}, {how}" for n in names for it, how in switches if matches_name(it, n))
+        hint = f"no run can make namespaces, and it is confined already; {next(known, _SWITCH_OFF)}"
+        usage.denied.add(p.SELF, f"{names[0]}'s own sandbox", "seccomp", None, hint)
 
     def _denied_by_node(self, thread: int, spelled: str) -> None:
         """Node's own layer says what it refused by opening a path that spells it."""

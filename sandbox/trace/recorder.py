@@ -3,25 +3,24 @@
 import os
 from functools import cached_property
 from stat import S_ISCHR, S_ISDIR, S_ISSOCK
-from typing import Any, Literal
 
 from sandbox.base import paths
 from sandbox.base.globs import any_of
 from sandbox.grant import primitives as p
 from sandbox.grant.instances import ALL
 from sandbox.linux.rights import EXECUTE, READ, VISIBLE, WRITE
-from sandbox.plan import devices, disk, programs, staging
+from sandbox.plan import disk, programs
 from sandbox.plan.files import holds_project, plain_primitive
 from sandbox.plan.installs import is_system
 from sandbox.plan.model import Plan
 from sandbox.plan.mounting import TMP, is_own
-from sandbox.plan.view import DENY, View
+from sandbox.plan.view import View
 from sandbox.policy.switch import PROJECT_HOLD
+from sandbox.trace import stable
+from sandbox.trace.fixes import Change, Fixes
 from sandbox.trace.locator import Place, mode_at
 from sandbox.trace.usage import Usage
 
-# How a path is changed: where it is, as a new folder, or by taking or freeing its name.
-Change = Literal["in place", "folder", "replace"]
 NODE = "node_permission"
 NODE_HINT = 'Node\'s own layer refused this; set "node_permission": false'
 
@@ -30,8 +29,10 @@ class Recorder:
     def __init__(self, plan: Plan, usage: Usage) -> None:
         self._plan, self._usage = plan, usage
         self._layout, self._resolver = plan.layout, plan.resolver
+        self._fixes = Fixes(plan)
         self._hold = f"{plan.resolver.project}/{PROJECT_HOLD}"
         self._listed_by: set[int] = set()
+        self._probed_root: set[int] = set()
         self._script_folder = None
         if "python" in plan.files.runtime.profiles:
             entry = plan.files.entry
@@ -88,6 +89,11 @@ class Recorder:
         else:
             self._access(place, right, how, layer)
 
+    def read_new(self, place: Place, how: Change) -> None:
+        """The reading half of an open that was not let to make its file."""
+        if place.has_folder and not self._plan.view.rights(place.path) & READ:
+            self._deny(place.path, READ, how, None)
+
     def start(self, spelled: str, place: Place) -> None:
         path, mode = place.path, place.mode
         if mode and place.is_guarded:
@@ -110,7 +116,7 @@ class Recorder:
             elif mode & 0o111 or S_ISDIR(mode):
                 is_habit = self._is_habit(path)
                 ledger = self._usage.routine if is_habit else self._usage.denied
-                ledger.add(p.EXECUTE, name, layer, {p.EXECUTE: [name]})
+                ledger.add(p.EXECUTE, name, layer, self._fixes.for_program(name, path))
             if view is self._plan.view:
                 return
         self._usage.start(path, name)
@@ -127,6 +133,17 @@ class Recorder:
         if (notes := self._usage.notes) and self._plan.view.rights(place.path) & READ:
             (notes.looked_at if place.mode else notes.missed).add(place.path)
             self._note_links("", place)
+
+    def miss(self, place: Place) -> None:
+        """A look that found nothing. Outside the project, it counts only if the run fails."""
+        twin = None if place.mode else self._twin(place.path)
+        path = twin or place.path
+        is_hidden = self._exists_outside(twin) if twin else place.mode and self._resolver.sees(path)
+        if is_hidden and not self._plan.view.rights(path) & VISIBLE:
+            by_home, is_outside = path != place.path, not self._resolver.in_project(path)
+            if is_outside and not self._is_habit(path, by_home=by_home):
+                self._usage.doubtful.add(self._resolver.shown(path))
+            self._deny(path, READ, "in place", "mounts", routine=is_outside, by_home=by_home)
 
     def socket(self, place: Place) -> None:
         from sandbox.plan import sockets
@@ -206,33 +223,8 @@ class Recorder:
     ) -> None:
         resolver = self._resolver
         fence = self._plan.files.guards.guard_at(path, right)
-        primitive = plain_primitive(right, resolver.in_project(path))
-        fix: dict[str, Any] | None = None
-        hint = None
-        if is_own(path) or (right != READ and paths.within(path, "/sys")):
-            hint = devices.advice(path)
-        elif fence and fence.primitive == DENY:
-            hint = "the packet's deny hides it" if fence.rights & READ else "its role only reads it"
-        elif fence and fence.primitive == p.SELF_GRANT:
-            primitive, hint = fence.primitive, "it is never granted"
-        elif fence and fence.rights == VISIBLE and right != READ:
-            hint = f"it belongs to {fence.primitive}, and is never written"
-        elif fence:
-            primitive, place = fence.primitive, path if right == READ else fence.path
-            is_new_file = place == path and right == WRITE and how != "folder"
-            is_new_file = is_new_file and not mode_at(self._plan, path)
-            named = {"file": resolver.shown(place)} if is_new_file else resolver.shown(place)
-            fix = {primitive: True if primitive == p.REPOSITORY else [named]}
-        elif right != READ and how == "replace":
-            fix = {primitive: [resolver.shown(paths.parent(path))]}
-        else:
-            is_new_file = right == WRITE and how == "in place" and not mode_at(self._plan, path)
-            shown = resolver.shown(path)
-            fix = {primitive: [{"file": shown} if is_new_file else shown]}
-        if fence and right != READ and path not in self._plan.files.redacted:
-            given, tier = self._plan.files.surveyor.given, self._plan.tier
-            staged = staging.hint(fence, given, resolver.project, tier)
-            hint = "; ".join(filter(None, (hint, staged))) or None
+        primitive, fix, hint = self._fixes.for_path(path, right, how, fence)
+        routine = routine or self._is_probe(path, right)
         if right == READ or "__pycache__" in path:
             is_secret = fence is not None and fence.primitive != p.SELF_GRANT
             routine = routine or self._is_habit(path, by_home=by_home, exactly=is_secret)
@@ -240,6 +232,15 @@ class Recorder:
             routine = False
         ledger = self._usage.routine if routine else self._usage.denied
         ledger.add(primitive, resolver.shown(path), layer or self._layer(path, right), fix, hint)
+
+    def _is_probe(self, path: str, right: int) -> bool:
+        """Bundlers list each folder from the root down to the project, and installers try each."""
+        if right != READ and not stable.looks_temporary(paths.name(path)):
+            return False
+        folder = path if right == READ else paths.parent(path)
+        if folder == "/":
+            self._probed_root.add(right)
+        return right in self._probed_root and paths.below(self._resolver.project, folder)
 
     def _matters(self, path: str) -> bool:
         """A program acts on what it finds in the project, so no refused read there is routine."""

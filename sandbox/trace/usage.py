@@ -7,6 +7,7 @@ from typing import Any
 from sandbox.base.text import storable
 from sandbox.grant import primitives as p
 from sandbox.grant.instances import can_be_written, written
+from sandbox.grant.merging import merged
 from sandbox.linux.rights import EXECUTE, READ
 from sandbox.plan.view import View
 from sandbox.record.model import Denial
@@ -25,6 +26,7 @@ class Denials:
     def __init__(self) -> None:
         self._first: dict[tuple[str, str], dict[str, Any]] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
+        self._fixes: set[str] = set()
         self.overflowed = False
 
     def add(
@@ -42,14 +44,17 @@ class Denials:
             fix, hint = None, _BY_FOLDER
         if len(shown) > MAX_TARGET:
             shown, fix, hint = shown[:MAX_TARGET], None, _BY_FOLDER
-        if (primitive, shown) not in self._first and len(self._first) >= MAX_DENIALS:
+        # A flood under one fix must not crowd out another fix.
+        room = MAX_DENIALS * (1 if not fix or repr(fix) in self._fixes else 2)
+        if (primitive, shown) not in self._first and len(self._first) >= room:
             shown, fix, hint, self.overflowed = MORE, None, "too many to list", True
         self._counts[primitive, shown] += 1
         known = self._first.setdefault(
             (primitive, shown), {"layer": layer, "fix": fix, "hint": hint}
         )
-        if fix and known["fix"] and "{'file'" in repr(known["fix"]):
-            known["fix"] = fix
+        if fix and known["fix"] and fix != known["fix"]:
+            known["fix"] = _both(known["fix"], fix)
+        self._fixes.add(repr(fix))
 
     def forget(self, primitive: str, target: str) -> None:
         self._first.pop((primitive, target), None)
@@ -61,6 +66,13 @@ class Denials:
             )
             for (primitive, target), rest in list(self._first.items())
         ]
+
+
+def _both(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """For a path that was used in two ways. A new file's own grant gives way to its folder's."""
+    lasting = [one for one in (first, second) if "{'file'" not in repr(one)] or [first]
+    both: dict[str, Any] = merged({"grant": lasting[0]}, {"grant": lasting[-1]})["grant"]
+    return both
 
 
 def _as_written(part: Any) -> Any:

@@ -3,8 +3,10 @@
 import json
 import os
 import pty
+import select
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 
@@ -148,3 +150,68 @@ def test_a_shell_is_confined_and_says_so(either, shell):
         process.wait()
     assert (process.returncode, "text\r\n" in said, "cannot touch" in said) == (7, True, True), said
     assert not (either.project / "b").exists()
+
+
+@contextmanager
+def at_a_terminal(world, *arguments):
+    """Yields `until(text, typed)`, which types and returns all that was shown up to `text`."""
+    ours, theirs = pty.openpty()
+    argv = ["setsid", "--ctty", *world.on_host(SANDBOX, *arguments)]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    env = world.env | {"SHELL": "/bin/bash", "TERM": "xterm"}
+    with (
+        subprocess.Popen(argv, cwd=world.project, env=env, **streams),
+        open(ours, "r+b", 0) as terminal,
+    ):
+        os.close(theirs)
+
+        def until(text, typed=b""):
+            terminal.write(typed)
+            said = b""
+            while text.encode() not in said:
+                assert select.select([terminal], [], [], 60)[0], said
+                said += terminal.read(4096)
+            return said.decode()
+
+        yield until
+
+
+def test_a_denial_is_shown_as_it_happens_and_waits_for_a_full_screen_program(either):
+    either.write("a")
+    either.write("b")
+    script = "cat a; read x; stty raw; cat b; sleep 0.8; echo drawn; stty sane; read x"
+    with at_a_terminal(either, "run", "--exec", "*", "--", "sh", "-c", script) as until:
+        until(f"sandbox: denied {READ} a: grant")
+        said = until(f"sandbox: denied {READ} b", b"\n")
+        assert "drawn" in said.partition("sandbox: denied")[0]
+        until("; record ", b"\n")
+
+
+def test_a_denial_is_shown_above_the_prompt_of_a_shell(either):
+    with at_a_terminal(either, "shell") as until:
+        until("(sandbox) ")
+        until(f"sandbox: denied {WRITE} b", b"touch b\n")
+        until("; record ", b"exit\n")
+
+
+@pytest.mark.parametrize("tier", ["full", "landlock"])
+def test_a_refused_sandbox_of_a_programs_own_is_named_with_its_switch(world, tier):
+    """A host that refuses namespaces itself does so first, so this one is only told to."""
+    codex = world.write(world.outside / "codex", "#!/bin/sh\nunshare --user true; exit 0\n", 0o755)
+    ran = world.run({"grant": [EXECUTE]}, codex, flags=("--isolation", tier))
+    assert "Operation not permitted" in ran.stderr
+    assert "unshare's own sandbox" in ran.stderr
+    assert "for codex, pass --sandbox danger-full-access" in ran.stderr
+
+
+def test_allow_foresees_only_for_a_packet_that_holds_nothing_in_the_project(world):
+    world.write("Makefile", "all:\n\tcat docs/a\n")
+    world.write("docs/a", "text")
+    for grant, gained in (
+        ({}, {READ: True, EXECUTE: True}),
+        ({READ: ["."], EXECUTE: ["sh"]}, {READ: ["."], EXECUTE: ["sh", "cat"]}),
+    ):
+        packet = world.write(world.root / "p.json", {"grant": grant})
+        world.cli("allow", world.run(packet, "make", "-s").record["id"], "--packet", packet, "-y")
+        assert json.loads(packet.read_text()) == {"grant": gained}
+        assert world.run(packet, "make", "-s").stdout == "text"

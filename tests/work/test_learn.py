@@ -37,8 +37,9 @@ JOBS = {
 }
 
 
-def learn(world, *command, flags=()):
+def learn(world, *command, flags=(), tight=True):
     packet = world.root / "learned.json"
+    flags = (*flags, *["--tight"] * tight)
     done = world.cli("learn", "-o", packet, *flags, "--", *command)
     assert done.returncode == 0, done.stderr
     return json.loads(packet.read_text())
@@ -49,7 +50,7 @@ def test_a_learned_packet_replays_in_a_fresh_checkout_with_no_exposure(either, j
     furnish, command = JOBS[job]
     furnish(either)
     shutil.copytree(either.project, either.root / "fresh", symlinks=True)
-    packet = learn(either, *command)
+    packet = learn(either, *command, tight=False)
     assert len(json.dumps(packet["grant"])) < 400
     assert not {"read.file.host", "write.file.host"} & packet["grant"].keys()
 
@@ -121,3 +122,54 @@ def test_a_ceiling_bounds_it_and_home_is_never_granted(world):
     assert len(packet["grant"]["read.file.host"]) == 20
     done = world.cli("learn", "--packet", ceiling, "-o", "x.json", "--", "ls", world.home)
     assert (done.returncode, (world.project / "x.json").exists()) == (2, False)
+
+
+READ, WRITE, EXECUTE = "read.file.project", "write.file.project", "execute.process.host"
+SHAPES = {
+    "top folders and absent names": (
+        "cat src/deep/a top; [ -e public/x ] || [ -e .env ] || true",
+        {READ: ["public", "src", "top"], EXECUTE: ["cat"]},
+    ),
+    "a listed root": ("echo *", {READ: ["."]}),
+    "a long list": ("for n in $(seq 13); do [ -e n$n ]; done; true", {READ: ["."], EXECUTE: ["seq"]}),
+    "an output beside sources": (
+        "read a < src/deep/a; echo > src/gen/b; echo > lib/x/b",
+        {READ: ["src"], WRITE: ["lib", "src/gen"]},
+    ),
+    "a warm cache": ("read a < .cache/tool/a; true", {READ: [".cache"], WRITE: [".cache"]}),
+    "a cache met on a walk": ("grep -rq none . || true", {READ: ["."], EXECUTE: ["grep"]}),
+    "a program of the project": ("tools/go", {READ: ["tools"], EXECUTE: ["./tools"]}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_by_default_it_goes_by_folders_that_last(world, shape):
+    for name in ("src/deep/a", "src/gen/old", "lib/x/old", "top", "unrelated/a", ".cache/tool/a"):
+        world.write(name, "text\n")
+    world.write("tools/go", "#!/bin/sh\n", 0o755)
+    script, grant = SHAPES[shape]
+    assert learn(world, "sh", "-c", script, tight=False)["grant"] == grant
+
+
+def test_it_widens_no_further_than_its_ceiling(world):
+    for name in ("src/a/x", "src/b/y", "out/keep/z"):
+        world.write(name)
+    ceiling = world.write(world.root / "c.json", {"grant": {READ: ["src/a"], WRITE: ["out/keep"]}})
+    script = "read a < src/a/x; [ -e public ]; echo > out/keep/new"
+    packet = learn(world, "sh", "-c", script, flags=["--packet", ceiling], tight=False)
+    assert packet["grant"] == {READ: ["src/a"], WRITE: ["out/keep"]}
+
+
+def test_it_says_whether_the_packet_was_checked(world):
+    def said(script, *flags):
+        done = world.cli("learn", "-o", "p.json", *flags, "--", "sh", "-c", script)
+        return done.returncode, done.stderr.splitlines()[-1].partition(":")[0]
+
+    world.write("b/second", "text\n")
+    assert said("echo >> log") == (0, "not checked")
+    assert said("echo >> log", "--check") == (0, "checked")
+    assert (world.project / "log").read_text() == "\n" * 3
+    # Its second run takes another way, and swallows the error.
+    script = "if [ -s a/first ]; then read a < b/second; else echo > a/first; fi; true"
+    world.write("a/first")
+    assert said(script, "--check") == (1, "check failed")

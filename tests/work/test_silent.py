@@ -1,9 +1,12 @@
 """A run that could not see all that it looked for never passes for a clean one."""
 
+import shutil
+
 import pytest
 
 from sandbox.record.model import PROJECT_METADATA
 from tests.work import projects
+from tests.work.test_learn import learn
 from tests.world import BIN, PYTHON
 
 READ, WRITE, EXECUTE = "read.file.project", "write.file.project", "execute.process.host"
@@ -30,7 +33,7 @@ def test_a_checker_that_walks_the_project_is_not_left_to_pass_in_silence(either)
     assert f"denied {READ} .:" in ran.stderr
 
 
-@pytest.mark.parametrize("major", [20, 24])
+@pytest.mark.parametrize("major", [pytest.param(20, marks=pytest.mark.slow), 24])
 @pytest.mark.parametrize("node_permission", ["auto", False])
 def test_a_module_that_node_may_not_read_is_named(either, major, node_permission):
     projects.use_node(either, major)
@@ -82,3 +85,63 @@ def test_no_refused_read_in_the_project_is_routine(either):
     ran = either.run({"grant": {READ: ["src"], EXECUTE: ["node", PYTHON]}}, "sh", "-c", script)
     assert (ran.returncode, ran.denials()) == (0, {(READ, "package.json"), (READ, ".")})
     assert f"denied {READ} package.json" in ran.stderr
+
+
+def test_a_learned_commit_keeps_a_file_that_came_later(either):
+    projects.repository(either)
+    either.write("a", "second")
+    packet = learn(either, "git", "commit", "-qam", "one", tight=False)
+    either.write("new.py", "new")
+    either.git("add", "new.py")
+    either.git("commit", "-qm", "outside")
+    either.write("a", "third")
+    ran = either.run(packet, "git", "commit", "-qam", "one")
+    assert (ran.returncode, ran.denials()) == (0, set()), ran.stderr
+    assert either.git("show", "--name-status", "--format=").split() == ["M", "a"]
+
+
+@pytest.mark.parametrize("tight", [False, True], ids=["default", "tight"])
+def test_a_folder_that_a_build_looked_for_ships_or_is_denied_once_it_is_there(either, tight):
+    either.write("src/index.html", "page")
+    build = ("sh", "-c", "mkdir -p dist; cp src/* dist; [ -d public ] && cp -r public/. dist; true")
+    packet = learn(either, *build, tight=tight)
+    assert "warning" not in either.run(packet, *build).stderr
+    either.write("public/robots.txt", "ships")
+    ran = either.run(packet, *build)
+    assert (either.project / "dist/robots.txt").exists() != tight
+    assert (f"denied {READ} public" in ran.stderr) == tight
+
+
+@pytest.mark.slow
+def test_a_checker_that_was_learned_warm_works_cold(either):
+    either.write("a.py", "A = 1\n")
+    either.plain("ruff", "check", check=True)
+    packet = learn(either, "ruff", "check", tight=False)
+    shutil.rmtree(either.project / ".ruff_cache")
+    ran = either.run(packet, "ruff", "check")
+    assert (ran.returncode, ran.denials(), "warning" in ran.stderr) == (0, set(), False)
+
+
+def test_a_failed_run_names_what_it_looked_for_outside_the_project(either):
+    module = either.write(either.outside / "lib/b.js")
+    either.write(either.home / ".config/tool/settings", "made-up")
+    either.write("a.js", "require(['..', 'outside', 'lib', 'b.js'].join('/'))")
+    packet = {"grant": {READ: True}, "node_permission": False}
+    ran = either.run(packet, "node", "a.js")
+    assert f"denied read.file.host {module}: grant" in ran.stderr
+
+    ran = either.run(packet, "sh", "-c", f"[ -f {module} ] && . {module}")
+    assert ran.denials() == {("read.file.host", str(module))}
+
+    script = "n=tool; read a < ~/.config/$n/settings"
+    assert "hidden: ~/.config/tool/settings" in either.run(packet, "sh", "-c", script).stderr
+    assert "hidden" not in either.run(packet, "sh", "-c", f"{script}; true").stderr
+
+
+def test_a_nested_run_finds_no_more_of_the_project_than_its_parent(world):
+    for name in ("src/a", "docs/b", "private/c"):
+        world.write(name)
+    parent = {"grant": {READ: ["src"], EXECUTE: True}, "deny": ["private"], "spawn": True}
+    probe = "for n in docs/b private/c; do [ -e $n ] && echo $n; done"
+    ran = world.run(parent, "sandbox", "run", "--read", "src", "--", "sh", "-c", probe)
+    assert ran.stdout == "docs/b\n", ran.stderr

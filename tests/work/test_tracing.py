@@ -51,7 +51,7 @@ def test_a_name_that_no_packet_can_give_points_to_its_folder(either, name):
     results, ran = either.probe({"grant": {}}, ("read", name))
     (denial,) = ran.record["denied"]
     assert results[0] in DENIED
-    assert (denial["fix"], denial["hint"]) == (None, "grant a folder above it")
+    assert (denial["fix"], denial["hint"]) == ({"read.file.project": ["data"]}, None)
     results, _ = either.probe({"grant": {"read.file.project": ["data"]}}, ("read", name))
     assert results == ["ok:text"]
     _, ran = either.probe({"grant": {}}, ("delete", name))

@@ -1,0 +1,58 @@
+"""What a failed run may have missed. `stat` is not traced, so this goes by its words."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from sandbox.linux.rights import READ
+from sandbox.plan import disk, git
+from sandbox.plan.model import Plan
+from sandbox.plan.mounting import is_own
+from sandbox.record.model import Denial
+from sandbox.trace import stable
+from sandbox.trace.fixes import Fixes
+from sandbox.trace.usage import Denials
+
+MAX_WORDS = 500
+_USES_REMOTE = {"push", "fetch", "pull", "ls-remote"}
+_HINT = "the command names it, and it looks absent inside"
+
+
+def named_and_hidden(plan: Plan) -> list[Denial]:
+    """The paths in the command, its script and git's remotes that are hidden from it."""
+    found, fixes, resolver = Denials(), Fixes(plan), plan.resolver
+    layer = "mounts" if plan.tier == "full" else "landlock"
+    for word in [*dict.fromkeys(_words(plan))][:MAX_WORDS]:
+        spelled = re.sub(r"^(~|\$HOME)(?=/)", lambda _: resolver.home, word.removeprefix("file://"))
+        path = disk.follow(os.path.join(plan.setup.cwd, spelled), {}, resolver.sees)
+        if resolver.sees(path) and disk.mode_of(path) and not _is_there_inside(plan, path):
+            advice = fixes.for_path(path, READ, "in place", plan.files.guards.guard_at(path, READ))
+            found.add(
+                advice.primitive, resolver.shown(path), layer, advice.fix, advice.hint or _HINT
+            )
+    # No attempt was seen.
+    return [one.model_copy(update={"count": 0}) for one in found.listed()]
+
+
+def _is_there_inside(plan: Plan, path: str) -> bool:
+    if stable.is_too_wide(path, plan.resolver) or is_own(path) or path in plan.layout.own:
+        return True
+    return plan.sees(path) or (bool(plan.mount_permits(path)) and not plan.layout.is_own(path))
+
+
+def _words(plan: Plan) -> Iterator[str]:
+    arguments = plan.setup.argv[1:]
+    words = re.findall(r"[\w./~$@+-]+", " ".join(arguments)[: 2**16])
+    if _USES_REMOTE & {*words} and "git" in plan.files.runtime.profiles:
+        for directory in filter(plan.view.rights, git.directories(plan.resolver.project)):
+            for key, url in git.settings(f"{directory}/config", plan.resolver.home):
+                if key in ("remote.url", "remote.pushurl") and "\0" not in url:
+                    local = url.removeprefix("file://")
+                    yield local if local[:1] == "~" else os.path.join(plan.resolver.project, local)
+    if plan.tier != "full":
+        return  # There `stat` finds everything, and the open that follows is seen.
+    yield from (one for one in arguments if 0 < len(one) < 4096)
+    yield from words
+    if (entry := plan.files.entry) and entry not in plan.files.redacted:
+        text = disk.head(entry, 2**16).decode(errors="replace")
+        yield from re.findall(r"(?<![\w:./])(?:~|\$HOME|\.\.)?/[\w./@+-]+", text)
