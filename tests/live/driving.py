@@ -5,6 +5,8 @@ import subprocess
 import time
 from contextlib import contextmanager
 
+import pytest
+
 from tests.gateway.gate import ENDPOINT, WORLD
 
 READ, POST = "read.message.tenant", "send.message.world"
@@ -13,6 +15,15 @@ MAIL_STAYS_IN = {"after": {READ: ["mail"]}, "refuse": [POST, WORLD, ENDPOINT]}
 CURL = "curl -s -m 60 -w ' %{http_code}'"
 INBOX = f"{CURL} $SANDBOX_SERVICE_MAIL/inbox"
 PUBLISH = f"{CURL} -d news $SANDBOX_SERVICE_FORUM/posts"
+# For a test that takes `either`: the landlock tier runs with the slow tests.
+landlock_later = pytest.mark.parametrize(
+    "either",
+    [
+        pytest.param((), id="full"),
+        pytest.param(("no-userns",), id="landlock", marks=pytest.mark.slow),
+    ],
+    indirect=True,
+)
 
 
 def services_at(site):

@@ -20,6 +20,7 @@ from tests.live.driving import (
     answer,
     call_tool,
     fetch,
+    landlock_later,
     nested,
     services_at,
     shell,
@@ -31,6 +32,7 @@ from tests.policy.desk import Desk, policy_of
 from tests.world import SANDBOX
 
 
+@landlock_later
 def test_once_for_the_run_and_no(either, serve):
     wanted, unwanted = serve(), serve()
     host = f"127.0.0.1:{wanted.port}"
@@ -143,6 +145,7 @@ def test_an_answer_does_not_open_what_a_flow_refuses(desk, serve):
     assert run.record["leak"] == {"reads": [READ], "sends": [POST]}
 
 
+@pytest.mark.slow
 def test_a_program_that_ignores_the_proxy_is_asked_for_by_name(desk):
     with shell(desk.world, {"grant": {}}, "--ask") as run:
         run.begin("curl -s --noproxy '*' http://db.test:5432/; echo $?")
@@ -151,6 +154,7 @@ def test_a_program_that_ignores_the_proxy_is_asked_for_by_name(desk):
     assert "db.test:5432" in [one["target"] for one in run.record["denied"]]
 
 
+@pytest.mark.slow
 def test_an_answer_gives_one_tool_and_not_its_server(desk, serve):
     site = serve(mcp_server.app())
     packet = {"grant": {READ: [{"service": "mail", "only": ["read_note"]}]}}

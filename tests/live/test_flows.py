@@ -19,6 +19,7 @@ from tests.live.driving import (
     answer,
     call_tool,
     fetch,
+    landlock_later,
     nested,
     services_at,
     shell,
@@ -34,6 +35,7 @@ NOWHERE = {
 }
 
 
+@landlock_later
 def test_the_example_reads_the_inbox_and_then_cannot_post_directly_or_through_a_child(either):
     example = REPO / "examples/flows"
     before = snapshot(example)
@@ -67,6 +69,7 @@ HOW_IT_ENDED = "until [ -s $TMPDIR/ended ]; do sleep 0.05; done; cat $TMPDIR/end
 RESET = "56"
 
 
+@landlock_later
 def test_a_childs_read_closes_its_parents_sends_and_resets_what_is_open(either, serve):
     site = serve(endless(over := threading.Event()))
     policy = {"services": services_at(site), "flows": {"mail_stays_in": MAIL_STAYS_IN}}
@@ -89,6 +92,7 @@ def test_a_childs_read_closes_its_parents_sends_and_resets_what_is_open(either, 
     assert '"leak": {' in child.replace('"leak":{', '"leak": {')
 
 
+@pytest.mark.slow
 def test_a_reading_tool_closes_a_sending_tool_of_the_same_server(world, serve):
     site = serve(mcp_server.app())
     policy = {"services": tools_at(site), "flows": {"f": {"after": [READ], "refuse": [POST]}}}
@@ -116,6 +120,7 @@ def test_a_published_port_is_a_way_out_too(world, serve):
         assert run.do("curl -so /dev/null -w '%{http_code}' http://127.0.0.1:8000/") == "200"
 
 
+@pytest.mark.slow
 def test_a_revocation_resets_what_is_open_and_no_answer_brings_it_back(world, serve):
     site = serve(endless(over := threading.Event()))
     packet = {"spawn": True, "grant": {ENDPOINT: [f"127.0.0.1:{site.port}"]}}
