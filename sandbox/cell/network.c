@@ -34,7 +34,10 @@ int open_name_server(const char *address) {
         memset(&request.ifr_netmask.sa_data[2], 0xff, sizeof four.sin_addr);
         must(ioctl(link, SIOCSIFNETMASK, &request), address);
     }
-    return must(bound(SOCK_DGRAM, &four, sizeof four), address);
+    int server = must(bound(SOCK_DGRAM, &four, sizeof four), address);
+    /* As much as the host allows: a query that is dropped costs its program seconds. */
+    setsockopt(server, SOL_SOCKET, SO_RCVBUF, &(int){1 << 22}, sizeof(int));
+    return server;
 }
 
 /* A path is a Unix socket. -1 if this host has no IPv6. */

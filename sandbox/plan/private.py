@@ -110,7 +110,7 @@ def _made_up_etc(home: str, host_name: str) -> dict[str, bytes]:
         "group": groups.values(),
         "hosts": [f"127.0.0.1 localhost {host_name}", "::1 localhost ip6-localhost"],
         "nsswitch.conf": ["passwd: files", "group: files", "hosts: files dns"],
-        "resolv.conf": [f"nameserver {NAME_SERVER}", "options attempts:1 timeout:20"],
+        "resolv.conf": [f"nameserver {NAME_SERVER}", "options attempts:5 timeout:4"],
     }
     return {f"/etc/{name}": os.fsencode("\n".join(lines) + "\n") for name, lines in files.items()}
 

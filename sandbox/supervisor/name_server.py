@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from sandbox.gateway.server import Gateway
 
 MAX_QUERY = 4096
+_ID_BYTES, _MAX_KEPT = 2, 256
 _SECONDS_TO_LIVE = 60
 _WITH_PORT = "add :PORT to it, unless that is 80 or 443"
 
@@ -27,6 +28,8 @@ _WITH_PORT = "add :PORT to it, unless that is 80 or 443"
 class NameServer:
     def __init__(self, routes: Routes, gateway: "Gateway | None", denied: Denials) -> None:
         self._routes, self._gateway, self._denied = routes, gateway, denied
+        # By the query, both without their ids. Many programs ask again for each connection.
+        self._answers: dict[bytes, bytes] = {}
 
     def answer_next(self, descriptor: int) -> None:
         """For a run's own socket, which outlasts its gateway."""
@@ -54,6 +57,9 @@ class NameServer:
 
     def _answer(self, query: bytes, reply: Callable[[bytes], None]) -> None:
         """`reply` is called once, maybe later and from another thread."""
+        if known := self._answers.get(query[_ID_BYTES:]):
+            reply(query[:_ID_BYTES] + known)
+            return
         try:
             asked = dns.message.from_wire(query, question_only=True)
             (question,) = asked.question
@@ -68,7 +74,10 @@ class NameServer:
             elif question.rdtype == dns.rdatatype.A:
                 found = dns.rrset.from_text(question.name, _SECONDS_TO_LIVE, "IN", "A", address)
                 response.answer.append(found)
-            reply(response.to_wire())
+            message = response.to_wire()
+            if address is not None and len(self._answers) < _MAX_KEPT:
+                self._answers[query[_ID_BYTES:]] = message[_ID_BYTES:]
+            reply(message)
 
         name = _host(question.name.to_text())
         is_for_address = question.rdtype in (dns.rdatatype.A, dns.rdatatype.AAAA)

@@ -273,3 +273,39 @@ def test_nodes_own_resolver_and_sockets_need_no_setting(either, internet):
     });"""
     done = visit(either, internet, node_folder(22) / "node", "-e", script)
     assert done.stdout.endswith("hello"), done.stderr
+
+
+JAVA = """
+import java.io.File;
+import java.net.*;
+
+class Main {
+    public static void main(String[] none) throws Exception {
+        System.out.println(File.createTempFile("made", "").getParent());
+        try (var server = new DatagramSocket(); var client = new DatagramSocket()) {
+            var here = InetAddress.getLocalHost();
+            client.send(new DatagramPacket(new byte[7], 7, here, server.getLocalPort()));
+            var packet = new DatagramPacket(new byte[99], 99);
+            server.receive(packet);
+            System.out.println(packet.getLength());
+        }
+        try (var page = new URI("http://granted.test").toURL().openStream()) {
+            System.out.println(new String(page.readAllBytes()));
+        }
+    }
+}
+"""
+
+
+@pytest.mark.slow
+def test_java_has_tmp_datagrams_and_a_granted_host(either, internet):
+    java = (TOOLS / "jdk/bin/java", "-XX:TieredStopAtLevel=1")
+    done = visit(either, internet, *java, either.write("Main.java", JAVA))
+    assert done.stdout.split() == ["/tmp", "7", "hello"], done.stderr
+    assert done.record["denied"] == []
+
+
+def test_ssh_reaches_a_granted_name(either, internet):
+    done = visit(either, internet, "ssh", "-v", "-p", "80", "granted.test")
+    assert "Connection established" in done.stderr
+    assert done.reached == [("granted.test", 80)]
