@@ -197,6 +197,9 @@ static long open_once(const struct call *call, int flags) {
     needs |= flags & (3 | O_TRUNC) || !found ? WRITE : 0;
     if (is_the_childs(call, &place, needs))
         return open_for_child(call, flags, &place, &verdict);
+    /* As with a read-only mount, this is no denial: runtimes try it by habit. */
+    if (starts_with(place.path, "/proc/") && is_the_childs(call, &place, READ))
+        return -EROFS;
     if (place.is_reopened && strcmp(place.path, "/proc") == 0)
         return CONTINUE;
     note_open(call, flags, needs, &place, &verdict);

@@ -217,7 +217,7 @@ def ended(start: Record, plan: Plan, outcome: Outcome, ending: Ending) -> Record
 
 def unpublished_hint(ports: Iterable[int]) -> list[str]:
     flags = " ".join(f"--publish {port}" for port in sorted(ports)[:3])
-    return [f"the command listened on a port; to reach it from outside, pass {flags}"] * bool(flags)
+    return [f"to reach the command's server from outside, pass {flags}"] * bool(flags)
 
 
 def _held(plan: Plan) -> dict[str, model.Instances]:

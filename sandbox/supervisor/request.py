@@ -41,6 +41,7 @@ class Request:
     trace: bool = True
     observe: bool = False
     allow_weaker: bool = False
+    quiet: bool = False
     learning: bool = False
     ask: bool = False
     ask_seconds: float | None = None
@@ -83,6 +84,7 @@ def of_message(message: protocol.Message) -> Request:
             isolation=message.text("isolation").strip().lower() or "auto",
             trace=not message.has("no-trace"),
             observe=message.has("observe"),
+            quiet=message.has("quiet"),
             allow_weaker=message.has("allow-weaker"),
             ask=message.has("ask"),
             ask_seconds=_seconds(message) if message.has("ask-seconds") else None,

@@ -82,6 +82,7 @@ class Run:
         self.denied_below = DeniedBelow()
         self.gateway: Gateway | None = None
         self._servers: Servers | None = None
+        self._has_hinted = False
         self.plan: Plan
         self.budget: Budget
         self.live: LiveReach
@@ -122,6 +123,7 @@ class Run:
 
             def tick() -> None:
                 self.live.obey_orders()
+                self._hint_at_ports()
                 while self.live.notices:
                     self._caller.notice(f"sandbox: {printable(self.live.notices.popleft())}\n")
                 progress.tick()
@@ -229,6 +231,13 @@ class Run:
         finally:
             os.close(far)
         return events
+
+    def _hint_at_ports(self) -> None:
+        """Once, and not only in the summary: a server does not end by itself."""
+        if self.monitor.usage.unpublished and not (self._has_hinted or self._request.quiet):
+            self._has_hinted = True
+            (hint,) = recording.unpublished_hint(self.monitor.usage.unpublished)
+            self._caller.notice(f"sandbox: {hint}\n")
 
     def _stop_reason(self) -> str | None:
         return self.supervisor.stopping or switch.stop_reason(self.supervisor.state, self.id)

@@ -67,6 +67,7 @@ def test_published_ports_answer_on_loopback_only_and_others_get_a_hint(either):
         for place in unreached + [(private,)] * (either.tier == "full"):
             with pytest.raises(ConnectionRefusedError):
                 echoed(*place)
+        assert run.stderr.readline().endswith(f"pass --publish {private}\n")
         said = run.communicate()[1]
     assert f"pass --publish {private}\n" in said
     record = either.last_envelope()["body"]

@@ -123,3 +123,9 @@ def test_system_v_memory_is_the_runs_own_and_ends_with_it(either):
     ], ran.stderr
     assert ("outlast the run" in ran.stderr) == (either.tier == "landlock")
     until(lambda: not any(row[3] == "12345" for row in segments()))
+
+
+def test_segments_count_against_the_memory_limit_without_namespaces(host_without):
+    script = "import ctypes; print([ctypes.CDLL(None).shmget(0, 40 << 20, 0) > -1 for _ in 'ab'])"
+    packet = {"grant": {}, "limits": {"memory": "64MiB"}}
+    assert host_without("no-userns").run(packet, PYTHON, "-ISc", script).stdout == "[True, False]\n"

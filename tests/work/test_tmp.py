@@ -82,3 +82,18 @@ def test_the_hosts_files_in_tmp_are_reached_only_if_granted(either, granted):
     else:
         assert results == ["ENOENT", "ok"]
         assert ran.denials() == {("read.file.host", file.name)}
+
+
+def test_under_a_debugger_the_landlock_tier_says_why_it_cannot_enter(either):
+    script = (
+        "import ctypes, os\n"
+        "os.mkdir('/tmp/made')\n"
+        "if not os.fork():\n"
+        "    ctypes.CDLL(None).ptrace(0, 0, None, None)\n"
+        "    os.chdir('/tmp/made')\n"
+        "    os._exit(0)\n"
+        "os._exit(os.wait()[1] != 0)"
+    )
+    ran = either.run({"grant": {}}, PYTHON, "-ISc", script)
+    is_denied = either.tier == "landlock"
+    assert (ran.returncode, "use $TMPDIR" in ran.stderr) == (is_denied, is_denied), ran.stderr
