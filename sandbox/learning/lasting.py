@@ -11,6 +11,7 @@ from sandbox.learning import jobs
 from sandbox.learning.least import GrantDocument
 from sandbox.linux.rights import DELETE, EXECUTE, READ, WRITE
 from sandbox.plan import disk
+from sandbox.plan.files import plain_primitive
 from sandbox.plan.held import shown_endpoint
 from sandbox.plan.model import Plan
 from sandbox.trace import stable
@@ -61,44 +62,38 @@ class Widening:
 
     def _reads(self, least: GrantDocument, writes: list[str]) -> list[str]:
         notes, guards = self._notes, self._plan.files.guards
-        found = {*self._read, *self._paths(least.get(p.READ_PROJECT, ()))}
+        found = {*self._read, *map(self._path, least.get(p.READ_PROJECT, ()))}
         # A folder that was only found says where the next file will be looked for.
-        found |= notes.looked_at.paths - {
-            self._project,
-            *paths.ancestors(self._plan.files.entry or "/"),
-        }
+        passed = {self._project, *paths.ancestors(self._plan.files.entry or "/")}
+        found |= notes.looked_at.paths - passed
         found |= {path for path in notes.missed.paths if not guards.guard_at(path, READ)}
         found |= {path for path in writes if stable.is_cache(path)}
         found = {
             path for path in found if self._resolver.in_project(path) and self._may(path, READ)
         }
-        places = {self._top(path, READ) for path in found if _BYTECODE not in path}
+        places = {self._top(path) for path in found if _BYTECODE not in path}
         if self._may(self._project, READ) and (self._uses_git or len(places) > MOST_NAMES):
             return [self._project]
         return paths.outermost(places)
 
     def _writes(self) -> list[str]:
-        places = {*map(self._write_place, self._changed), *self._warm_caches()}
+        places = paths.outermost([*map(self._write_place, self._changed), *self._warm_caches()])
         is_checkout = self._changed and any(p.WRITE_PROJECT in job.grant for job in self._jobs)
         if self._may(self._project, WRITE) and (is_checkout or len(places) > MOST_NAMES):
             return [self._project]
-        return paths.outermost(places)
+        return places
 
     def _write_place(self, path: str) -> str:
         replaced, whole = self._notes.replaced.paths, stable.whole_folder(path, self._resolver)
         if whole and self._may(whole, WRITE) and (stable.is_cache(whole) or whole not in replaced):
             return whole
-        # A file in the root can stand for itself, if it is written in place and is not new.
-        is_new = path in self._notes.missed.paths and not disk.is_folder(path)
         way = [one for one in stable.below_project(path, self._resolver) if self._may(one, WRITE)]
+        # A file stands for itself only at the top, and only if its absence meant nothing.
+        stands_alone = len(way) == 1 and path not in self._notes.missed.paths
         for place in way:
-            is_fleeting = (
-                place in replaced or not disk.mode_of(place) or not self._is_nameable(place)
-            )
-            if is_fleeting or (
-                place == path and (is_new or len(way) > 1) and not disk.is_folder(path)
-            ):
-                return paths.parent(place) if self._may(paths.parent(place), WRITE) else place
+            is_stable = self._lasts(place) and place not in replaced and disk.mode_of(place)
+            if not (is_stable and (stands_alone or disk.is_folder(place))):
+                return self._above(place, WRITE)
             if place not in self._sources:
                 return place
         return path
@@ -115,29 +110,22 @@ class Widening:
 
     def _programs(self, least: Iterable[str]) -> list[str]:
         """One in the project goes by its folder, which covers the next install or build."""
-        names = set(least)
+        resolver, names, folders = self._resolver, set(least), set[str]()
         for name, real in self._usage.programs.items():
-            spelled = self._resolver.absolute(name) if "/" in name else real
-            for path in filter(self._resolver.in_project, {spelled, real}):
-                folder = stable.whole_folder(path, self._resolver) or paths.parent(path)
-                if (
-                    folder != self._project
-                    and self._may(folder, EXECUTE)
-                    and self._is_nameable(folder)
+            spelled = resolver.absolute(name) if "/" in name else real
+            for path in filter(resolver.in_project, {spelled, real}):
+                folder = stable.whole_folder(path, resolver) or paths.parent(path)
+                if folder == self._project or not (
+                    self._may(folder, EXECUTE) and self._lasts(folder)
                 ):
-                    names.add(written(f"./{self._resolver.shown(folder)}"))
+                    continue
+                folders.add(folder)
+                if not resolver.in_project(real):
                     # What a link in there leads to has to be named, for when the link is gone.
-                    names |= (
-                        set() if self._resolver.in_project(real) else {self._resolver.shown(real)}
-                    )
-        places = {name: self._paths([name])[0] for name in names if "/" in name or name == "."}
-        kept = paths.outermost(places.values())
+                    names.add(written(resolver.shown(real)))
+        kept = {name for name in names if "/" not in name or not self._is_in(name, folders)}
         return sorted(
-            {
-                places.get(name, name): name
-                for name in sorted(names)
-                if name not in places or places[name] in kept
-            }.values()
+            kept | {written(f"./{resolver.shown(one)}") for one in paths.outermost(folders)}
         )
 
     def _on_host(self, least: Iterable[Any], right: int) -> list[Any]:
@@ -146,9 +134,7 @@ class Widening:
         used = changed | (self._used(READ, p.READ_HOST) if right == READ else set())
         folders = {stable.whole_folder(one, self._resolver) for one in {*map(paths.parent, used)}}
         whole = [one for one in paths.outermost(filter(None, folders)) if self._may(one, right)]
-        rest = [
-            one for one in least if not any(paths.within(self._paths([one])[0], it) for it in whole)
-        ]
+        rest = [one for one in least if not self._is_in(one, whole)]
         return [*rest, *(written(self._resolver.shown(one)) for one in whole)]
 
     def _left_undone(self) -> GrantDocument:
@@ -167,19 +153,14 @@ class Widening:
                 found[p.ENDPOINT] = [] if p.WORLD in held.primitives else hosts
         return {primitive: value for primitive, value in found.items() if value}
 
-    def _top(self, path: str, right: int) -> str:
-        """The outermost folder that holds `path`, or the project if its name will not last."""
+    def _top(self, path: str) -> str:
+        """The outermost folder that holds `path`, and may be read."""
         way = stable.below_project(path, self._resolver)
-        top = next((one for one in way if self._may(one, right)), self._project)
-        is_fleeting = not disk.mode_of(top) and top in self._notes.replaced.paths
-        is_fleeting |= (
-            top in self._notes.made.paths
-            and stable.looks_temporary(paths.name(top))
-            and not disk.mode_of(top)
-        )
-        if (is_fleeting or not self._is_nameable(top)) and self._may(paths.parent(top), right):
-            return paths.parent(top)
-        return top
+        top = next((one for one in way if self._may(one, READ)), self._project)
+        return top if self._lasts(top) else self._above(top, READ)
+
+    def _above(self, path: str, right: int) -> str:
+        return paths.parent(path) if self._may(paths.parent(path), right) else path
 
     def _listed(self, places: list[str], right: int) -> list[Any]:
         return [
@@ -189,9 +170,12 @@ class Widening:
             for name in [written(self._resolver.shown(place))]
         ]
 
-    def _paths(self, instances: Iterable[Any]) -> list[str]:
-        names = (one["file"] if isinstance(one, dict) else one for one in instances)
-        return [os.path.normpath(self._resolver.absolute(name)) for name in names]
+    def _path(self, instance: Any) -> str:
+        name = instance["file"] if isinstance(instance, dict) else instance
+        return os.path.normpath(self._resolver.absolute(name))
+
+    def _is_in(self, instance: Any, folders: Iterable[str]) -> bool:
+        return any(paths.within(self._path(instance), folder) for folder in folders)
 
     def _used(self, rights: int, *primitives: str) -> set[str]:
         places = self._usage.places
@@ -203,10 +187,15 @@ class Widening:
         }
 
     def _may(self, path: str, right: int) -> bool:
-        givers = self._plan.view.grantors(path).get(right, ())
-        return any(
-            one.primitive not in (p.SELF, p.CREDENTIAL, p.HISTORY, p.BROWSING) for one in givers
+        plain = (
+            p.EXECUTE
+            if right == EXECUTE
+            else plain_primitive(right, self._resolver.in_project(path))
         )
+        return any(one.primitive == plain for one in self._plan.view.grantors(path).get(right, ()))
 
-    def _is_nameable(self, path: str) -> bool:
-        return can_be_written(self._resolver.shown(path))
+    def _lasts(self, path: str) -> bool:
+        """Whether a packet can name it, and the next run will use the same name."""
+        is_made = path in self._notes.made.paths or path in self._notes.replaced.paths
+        is_made_up = is_made and stable.looks_temporary(paths.name(path), self._words)
+        return can_be_written(self._resolver.shown(path)) and not is_made_up

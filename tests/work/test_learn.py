@@ -136,6 +136,7 @@ SHAPES = {
         "read a < src/deep/a; echo > src/gen/b; echo > lib/x/b",
         {READ: ["src"], WRITE: ["lib", "src/gen"]},
     ),
+    "a name made up at the root": ("echo > run.$$.$((1000 + 234)).log", {WRITE: ["."]}),
     "a warm cache": ("read a < .cache/tool/a; true", {READ: [".cache"], WRITE: [".cache"]}),
     "a cache met on a walk": ("grep -rq none . || true", {READ: ["."], EXECUTE: ["grep"]}),
     "a program of the project": ("tools/go", {READ: ["tools"], EXECUTE: ["./tools"]}),
