@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -201,9 +200,19 @@ def link(old: str, new: str) -> None:
 
 
 def remove(path: str) -> None:
-    if (found := look(path)).mode:
+    """With all that is in it. `shutil.rmtree` would give up on a deep tree."""
+    found = look(path)
+    folders = [path] * found.is_folder
+    if found.mode and not folders:
         with reached(path) as name:
-            if found.is_folder:
-                shutil.rmtree(name)
-            else:
-                os.unlink(name)
+            os.unlink(name)
+    for folder in folders:
+        with opened(folder, os.O_RDONLY | os.O_DIRECTORY) as listing:
+            for item in list(os.scandir(listing)):
+                if item.is_dir(follow_symlinks=False):
+                    folders.append(f"{folder}/{item.name}")
+                else:
+                    os.unlink(item.name, dir_fd=listing)
+    for folder in reversed(folders):
+        with reached(folder) as name:
+            os.rmdir(name)

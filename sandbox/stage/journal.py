@@ -191,7 +191,7 @@ def _swap(unit: Unit) -> None:
         return
     if before.has_content and after.has_content:
         # With a second name, the file is never missing. Not every file system has them.
-        with suppress(PermissionError):
+        with suppress(OSError):
             entries.link(path, unit.aside)
     if before.mode and not entries.look(unit.aside).mode:
         entries.rename(path, unit.aside)

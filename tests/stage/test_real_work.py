@@ -31,7 +31,7 @@ def test_npm_install_a_build_and_a_commit(world):
     assert tree(world.project) == before
     assert "folded   node_modules/" in stage(world, "show", "s")
     stage(world, "apply", "s")
-    check = "make -q; ./main; git fsck; git status -s; npm ls --silent; npm run -s build; ./main"
+    check = "make -q; ./main; git fsck; git status -s; npm ls >&2; npm run -s build; ./main"
     done = world.plain("sh", "-ec", check)
     assert (done.returncode, done.stdout) == (0, "2.0.0\n2.0.0\n"), done.stderr
     assert world.git("log", "--format=%s") == "built\n"
