@@ -30,7 +30,7 @@ _REFUSALS = {
     "models": "{holder} may not use {item}; it may use {bound}",
     "limits": "{item} is above the {bound} of {holder}; lower it or leave it out",
     "spawn": '{holder} may not start runs; set "spawn": false',
-    "stage": "{holder} may write the project only in a stage; pass --stage NAME",
+    "stage": "{holder} may write the project only in a stage; pass --stage NAME at its root",
     "expires_at": "later than {holder}, which expires at {bound}",
     "isolation": "{holder} accepts no tier weaker than {bound}, and this is {item}",
     "altitude": "{item} is above {holder} ({bound})",

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from sandbox.base import paths
 from sandbox.base.globs import is_among
+from sandbox.base.staging import unstaged
 from sandbox.base.tables import table
 from sandbox.grant.variables import name_looks_secret
 from sandbox.plan import disk, git, memory, programs
@@ -51,7 +52,8 @@ def of_caller(home: str, project: str, environ: Mapping[str, str]) -> tuple[Sett
     # A condition such as `gitdir:~/work/` may fit the project only as the caller spells it.
     variables |= {"HOME": home, "PWD": environ.get("PWD", project)}
     key = (project, *variables.items())
-    return _known.recall(key, lambda: tuple(_effective(home, project, variables)))
+    # They may include a file of the project, which a stage lets a run change.
+    return unstaged(lambda: _known.recall(key, lambda: tuple(_effective(home, project, variables))))
 
 
 def _effective(home: str, project: str, variables: dict[str, str]) -> Iterator[Setting]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from sandbox.base import paths
 from sandbox.errors import Refused
 from sandbox.grant.model import Grant, Site
-from sandbox.grant.primitives import IN_PROJECT, PRIMITIVES
+from sandbox.grant.primitives import DELETE_HOST, WRITE_HOST, IN_PROJECT, PRIMITIVES
 from sandbox.grant.spelling import project_path
 
 if TYPE_CHECKING:
@@ -55,8 +55,12 @@ def seen_from(root: str, grant: Grant, project: str) -> Grant:
             elif primitive in IN_PROJECT and paths.within(root, instance):
                 primitives.setdefault(IN_PROJECT[primitive], []).append(".")
             primitives.setdefault(primitive, []).append(instance)
+    # A stage covers only `project`, so the rest of the root would be written through.
+    on_host = (*grant.instances(WRITE_HOST), *grant.instances(DELETE_HOST))
+    is_beside = any(paths.within(one, root) or paths.within(root, one) for one in on_host)
     return replace(
         grant,
+        staged=grant.staged and not is_beside,
         primitives={primitive: tuple(named) for primitive, named in primitives.items()},
         deny=respelled(grant.deny, project, root),
         read_only=respelled(grant.read_only, project, root),

@@ -17,6 +17,10 @@ from importlib import import_module
 from sandbox.base.shares import Share
 from sandbox.base.text import printable
 from sandbox.errors import Refused
+from sandbox.grant.limits import Limits
+from sandbox.grant.packet import Packet
+from sandbox.plan import profiles
+from sandbox.record.model import Part
 from sandbox.supervisor import staged
 from sandbox.supervisor.callers import Client
 from sandbox.supervisor.request import Result
@@ -29,7 +33,7 @@ def fork_on_request() -> None:
     """The resident launcher is at the other end of standard input."""
     resident = socket.socket(fileno=os.dup(0))
     os.dup2(1, 0)
-    import_module("sandbox.stage.session")
+    _warm_up()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()
     while (handed := frames.receive(resident, protocol.MAX_REPLY))[0] is not None:
@@ -44,6 +48,14 @@ def fork_on_request() -> None:
                 os._exit(0)
         for descriptor in handed[1]:
             os.close(descriptor)
+
+
+def _warm_up() -> None:
+    """Does once what each launcher would otherwise do at its first run."""
+    import_module("sandbox.stage.session")
+    profiles.load(None)
+    for part in (Packet, Limits, *Part.__subclasses__()):
+        part.model_rebuild()
 
 
 def _launch(errand: bytes, line: int, link: int, *streams: int) -> None:

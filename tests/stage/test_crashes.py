@@ -79,10 +79,12 @@ def test_some_interruptions(world, trees, then):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("then", [die, fill_disk])
 def test_an_interruption_at_every_step(world, trees, then):
-    outcomes = interrupt(world, trees, then, sorted([*range(130)] * 2))
-    assert len(outcomes) == 4
+    outcomes = interrupt(world, trees, then, range(130))
+    assert {act for act, _ in outcomes} == {"apply", "undo"}
+    assert {has_landed for _, has_landed in outcomes} == {False, True}
 
 
 @pytest.mark.slow

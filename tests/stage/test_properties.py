@@ -30,7 +30,7 @@ def plant(top, chance, depth=0):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 40))]
+    "seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 40))]
 )
 def test_apply_gives_the_direct_tree_and_undo_the_original(world, seed):
     direct, chance = world.outside / "direct", random.Random(seed)

@@ -207,6 +207,17 @@ def test_a_role_with_stage_writes_nowhere_else(world):
     assert (found.returncode, "may write the project itself" in found.stdout) == (1, True)
 
 
+def test_a_stage_of_a_subfolder_does_not_open_the_rest_of_a_role_s_project(world):
+    grant = WORK["grant"] | {"write.file.host": [str(world.root)]}
+    role = {"grant": grant, "stage": True, "projects": [str(world.project)]}
+    policy = world.write(world.outside / "policy.json", {"roles": {"builder": role}})
+    inside, beside = (world.write(f"{name}/a").parent for name in ("inside", "beside"))
+    flags = ("--policy", policy, "--as", "builder", "--stage", "s", "--write", beside)
+    ran = world.run({"grant": {}}, "touch", beside / "b", flags=flags, cwd=inside)
+    assert (ran.returncode, "only in a stage" in ran.stderr) == (125, True), ran.stderr
+    assert os.listdir(beside) == ["a"]
+
+
 @pytest.mark.parametrize(
     ("host", "flags", "env", "why"),
     [
