@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from sandbox.base import paths
 from sandbox.errors import Refused
 from sandbox.grant.model import Grant, Site
-from sandbox.grant.primitives import DELETE_HOST, WRITE_HOST, IN_PROJECT, PRIMITIVES
+from sandbox.grant.primitives import DELETE_HOST, IN_PROJECT, PRIMITIVES, WRITE_HOST
 from sandbox.grant.spelling import project_path
 
 if TYPE_CHECKING:

@@ -14,6 +14,8 @@ import traceback
 from contextlib import ExitStack
 from importlib import import_module
 
+from pydantic import BaseModel
+
 from sandbox.base.shares import Share
 from sandbox.base.text import printable
 from sandbox.errors import Refused
@@ -54,8 +56,9 @@ def _warm_up() -> None:
     """Does once what each launcher would otherwise do at its first run."""
     import_module("sandbox.stage.session")
     profiles.load(None)
-    for part in (Packet, Limits, *Part.__subclasses__()):
-        part.model_rebuild()
+    models: list[type[BaseModel]] = [Packet, Limits, *Part.__subclasses__()]
+    for model in models:
+        model.model_rebuild()
 
 
 def _launch(errand: bytes, line: int, link: int, *streams: int) -> None:

@@ -57,34 +57,35 @@ def recovered(world, trees):
     return is_empty
 
 
-def interrupt(world, trees, then, steps):
-    """Applies, and undoes, with an interruption at each step. Returns the outcomes seen."""
-    outcomes, has_landed = set(), False
-    for step in steps:
-        act = "undo" if has_landed else "apply"
+def interrupt(world, trees, act, then, stride):
+    """Interrupts `act` at ever later steps. It must be rolled back at first, and then finished."""
+    outcomes, has_landed = [], False
+    for step in itertools.count(0, stride):
+        if has_landed == (act == "apply"):
+            stage(world, "undo" if has_landed else "apply", "s")
         status = os.waitpid(forked(world, "stage", act, "s", before=at_step(step, then)), 0)[1]
         assert os.waitstatus_to_exitcode(status) in (0, 2, -signal.SIGKILL)
         if status and then is die:
             # The recovery may be killed too.
             os.waitpid(forked(world, "stage", "list", before=at_step(step % 7, die)), 0)
         has_landed = recovered(world, trees)
-        outcomes |= {(act, has_landed)} if status else set()
-    return outcomes
+        outcomes += [has_landed == (act == "apply")] * bool(status)
+        if not status and True in outcomes:
+            break
+        assert step < 500
+    assert False in outcomes
 
 
 @pytest.mark.parametrize("then", [die, fill_disk])
 def test_some_interruptions(world, trees, then):
-    outcomes = interrupt(world, trees, then, range(0, 130, 13))
-    assert {("apply", False), ("apply", True)} <= outcomes
+    interrupt(world, trees, "apply", then, 13)
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
 @pytest.mark.parametrize("then", [die, fill_disk])
-def test_an_interruption_at_every_step(world, trees, then):
-    outcomes = interrupt(world, trees, then, range(130))
-    assert {act for act, _ in outcomes} == {"apply", "undo"}
-    assert {has_landed for _, has_landed in outcomes} == {False, True}
+@pytest.mark.parametrize("act", ["apply", "undo"])
+def test_an_interruption_at_every_step(world, trees, act, then):
+    interrupt(world, trees, act, then, 1)
 
 
 @pytest.mark.slow

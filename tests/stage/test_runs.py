@@ -4,12 +4,14 @@ import hashlib
 import json
 import os
 import signal
+import subprocess
 import sys
+import time
 
 import pytest
 
 from tests.stage.staging import GIT, WORK, changed, live, shown, stage, staged, tree
-from tests.world import PYTHON, World
+from tests.world import PYTHON, SANDBOX, World
 
 
 def test_writes_stay_in_their_stage_and_later_runs_see_them(world):
@@ -185,6 +187,23 @@ def test_the_python_api_the_hook_and_the_other_commands_take_a_stage(world):
     assert changed(world).keys() == {*"abce"}
     assert sorted(os.listdir(world.project)) == ["p.json", "plain", "r.json"]
     assert "unused" not in stage(world, "list")
+
+
+def test_serve_bounds_a_staged_run_and_ends_it_when_it_stops(world):
+    ceiling, socket = world.write(world.root / "ceiling.json", WORK), world.root / "s"
+    argv = [SANDBOX, "serve", "--socket", socket, "--packet", ceiling]
+    with subprocess.Popen(argv, cwd=world.project, env=world.env) as server:
+        try:
+            while not socket.exists() and server.poll() is None:
+                time.sleep(0.05)
+            world.env["SANDBOX_SOCKET"] = str(socket)
+            assert "does not hold" in world.run(GIT, "true", flags=("--stage", "s")).stderr
+            with live(world, "touch a; echo up; read line") as client:
+                server.terminate()
+                assert client.wait() == 137
+        finally:
+            server.terminate()
+    assert (changed(world), os.listdir(world.project)) == ({"a": "added"}, [])
 
 
 def test_a_role_with_stage_writes_nowhere_else(world):
