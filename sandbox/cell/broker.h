@@ -152,4 +152,5 @@ handler on_access, on_stat, on_statx, on_readlink;
 handler on_socket, on_connect, on_bind, on_listen;
 handler on_sendto, on_writev, on_sendmsg, on_sendmmsg, on_recvfrom, on_recvmsg, on_socketpair;
 handler on_shmget, on_shmat, on_shmctl, on_host_ipc;
-handler on_kill, on_tkill, on_pidfd_kill, on_schedule, on_priority, on_ioprio, on_foreground;
+handler on_kill, on_tkill, on_pidfd_kill, on_schedule, on_priority, on_ioprio;
+handler on_foreground, on_sigaction;

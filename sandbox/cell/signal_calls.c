@@ -77,3 +77,19 @@ long on_foreground(const struct call *call) {
     ask_keeper((struct record){.kind = "foreground"});
     return 0;
 }
+
+/* dash, the usual /bin/sh, catches SIGCHLD without SA_RESTART, and takes the EINTR of a call that
+ * waited for the broker for a missing file. It waits in sigsuspend, which the flag leaves alone.
+ * Other programs may count on being interrupted, so they keep what they ask for. */
+long on_sigaction(const struct call *call) {
+    char link[32], program[PATH_MAX] = "";
+    uint64_t handler_and_flags[2];
+    format(link, sizeof link, "/proc/%d/exe", call->thread);
+    const char *name = readlink(link, program, sizeof program - 1) > 0 ? strrchr(program, '/') : 0;
+    if (name && strcmp(name, "/dash") == 0 &&
+        read_memory(call, call->buffer, handler_and_flags, sizeof handler_and_flags) > 0) {
+        handler_and_flags[1] |= SA_RESTART;
+        write_memory(call, call->buffer, handler_and_flags, sizeof handler_and_flags);
+    }
+    return CONTINUE;
+}

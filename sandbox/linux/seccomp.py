@@ -6,6 +6,7 @@ broker, or one of the words below, which says what the other layers leave open.
 
 import errno
 import os
+import signal
 import socket
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -136,6 +137,11 @@ def _compile(features: frozenset[str]) -> Filter:
         elif name in ("clone", "unshare") and name in calls:
             rules += [(pyseccomp.NOTIFY, name, [_has(0, flag)]) for flag in _NAMESPACES]
             rules.append((pyseccomp.ALLOW, name, [(0, "MASKED_EQ", NAMESPACES, 0)]))
+        elif name == "rt_sigaction" and name in calls:
+            of_children = (0, "EQ", int(signal.SIGCHLD))
+            rules.append((pyseccomp.NOTIFY, name, [of_children, (1, "NE", 0)]))
+            rules.append((pyseccomp.ALLOW, name, [of_children, (1, "EQ", 0)]))
+            rules.append((pyseccomp.ALLOW, name, [(0, "NE", int(signal.SIGCHLD))]))
         elif name == "ioctl" and name in calls:
             rules.append((pyseccomp.NOTIFY, name, [(1, "EQ", _SET_FOREGROUND)]))
             rules.append((pyseccomp.ALLOW, name, [(1, "NE", _SET_FOREGROUND)]))

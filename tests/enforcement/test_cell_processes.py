@@ -96,3 +96,11 @@ def test_an_interactive_shell_gives_the_terminal_back(either, flags):
         terminal.expect("exited 0")
     finally:
         terminal.close()
+
+
+def test_a_shell_loses_no_file_to_the_end_of_a_background_job(either):
+    either.write("file")
+    looks = "[ -f file ] || echo lost; set -- f*; [ $1 = file ] || echo lost; " * 10
+    script = f"for n in $(seq 300); do : & {looks} done; wait"
+    ran = either.run({"grant": [*ANY_PROGRAM["grant"], "read.file.project"]}, "dash", "-c", script)
+    assert (ran.returncode, ran.stdout) == (0, "")
