@@ -4,6 +4,7 @@
  * loopback and shut for sending, which cannot be undone, and the broker sends in its name. It gets
  * a number among those whose writes the filter brings here. Letting a call continue sends nothing.
  */
+#include <linux/filter.h>
 #include <stddef.h>
 #include <sys/uio.h>
 
@@ -16,8 +17,27 @@ enum { MAX_DATAGRAM = 1 << 16, MAX_PARTS = 1024, MAX_QUERY = 4096 };
 /* No one may bind the name server's port, so its replies come from the asker's own port number. */
 static struct address last_name_server;
 
+static int bind_to_loopback(int link) {
+    return setsockopt(link, SOL_SOCKET, SO_BINDTODEVICE, "lo", sizeof "lo");
+}
+
+/* Disconnecting unbinds a socket from its device, but a locked filter stays. */
+static int drop_all_but_loopback(int link) {
+    const unsigned loopback_index = 1;
+    struct sock_filter steps[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, (unsigned)(SKF_AD_OFF + SKF_AD_IFINDEX)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, loopback_index, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, UINT32_MAX),
+        BPF_STMT(BPF_RET | BPF_K, 0),
+    };
+    struct sock_fprog filter = {COUNT(steps), steps};
+    if (setsockopt(link, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter) < 0)
+        return -1;
+    return setsockopt(link, SOL_SOCKET, SO_LOCK_FILTER, &(int){1}, sizeof(int));
+}
+
 long hand_over_datagrams(const struct call *call, int made, long flags) {
-    if (setsockopt(made, SOL_SOCKET, SO_BINDTODEVICE, "lo", sizeof "lo") < 0 ||
+    if (bind_to_loopback(made) < 0 || drop_all_but_loopback(made) < 0 ||
         (shutdown(made, SHUT_WR) < 0 && errno != ENOTCONN))
         return -errno;
     struct call other = *call;
@@ -75,10 +95,15 @@ static long aim(const struct link *link, struct address *to, struct address *own
 long connect_datagrams(const struct link *link, struct address *to) {
     struct address own;
     long error = to->any.sa_family == AF_UNSPEC ? 0 : aim(link, to, &own);
-    return error ? error : or_errno(connect(link->socket, &to->any, to->size));
+    if (!error)
+        error = or_errno(connect(link->socket, &to->any, to->size));
+    if (to->any.sa_family == AF_UNSPEC)
+        bind_to_loopback(link->socket);
+    return error;
 }
 
-/* A socket that can send, on the port of the child's. That one is preferred for what arrives. */
+/* A socket that can send, on the port of the child's. That one has a device, and so gets what
+ * arrives. */
 static int open_twin(const struct link *link, const struct address *place) {
     const int on = 1, off = 0;
     int reuses = 0;

@@ -9,7 +9,7 @@ import pytest
 
 from sandbox.linux import landlock
 from tests.nested.watching import until
-from tests.world import PYTHON
+from tests.world import PYTHON, World
 
 DATAGRAMS = """
 import errno, json, os, socket, sys
@@ -129,3 +129,42 @@ def test_segments_count_against_the_memory_limit_without_namespaces(host_without
     script = "import ctypes; print([ctypes.CDLL(None).shmget(0, 40 << 20, 0) > -1 for _ in 'ab'])"
     packet = {"grant": {}, "limits": {"memory": "64MiB"}}
     assert host_without("no-userns").run(packet, PYTHON, "-ISc", script).stdout == "[True, False]\n"
+
+
+# The run's socket is disconnected, which unbinds it from loopback, and then made to take a port.
+LISTENER = """
+import contextlib, ctypes, socket
+link = socket.socket(type=socket.SOCK_DGRAM)
+ctypes.CDLL(None).connect(link.fileno(), bytes(16), 16)
+with contextlib.suppress(OSError):
+    link.dup().send(b"")
+print(link.getsockname()[1] or link.bind(("", 0)) or link.getsockname()[1], flush=True)
+print(link.recv(99).decode())
+"""
+# Two network namespaces of the test's own, joined by a cable.
+CABLED = """
+set -e
+ip link set lo up
+unshare --net sleep 60 & far=$!
+trap 'kill $far' EXIT
+until [ "$(readlink /proc/$far/ns/net)" != "$(readlink /proc/$$/ns/net)" ]; do sleep 0.05; done
+ip link add near type veth peer name far netns $far
+ip address add 10.0.0.1/24 dev near && ip link set near up
+nsenter -n -t $far sh -c 'ip address add 10.0.0.2/24 dev far && ip link set far up'
+"$@" | {
+    read -r port
+    nsenter -n -t $far bash -c "echo -n cable > /dev/udp/10.0.0.1/$port"
+    sleep 0.3 && echo -n loopback > /dev/udp/127.0.0.1/$port
+    cat
+}
+"""
+
+
+@pytest.mark.slow
+def test_no_datagram_arrives_from_the_network(tmp_path):
+    world = World(tmp_path, ("no-userns",))
+    cabled, command = ["unshare", "-rn", "bash", "-c", CABLED, "bash"], [PYTHON, "-ISc", LISTENER]
+    env = {"PATH": f"{world.env['PATH']}:/usr/sbin", "TMPDIR": str(world.outside)}
+    assert world.plain(*cabled, *command, env=env).stdout == "cable\n"
+    done = world.plain(*cabled, *world.run_argv({"grant": {}}, *command), env=env)
+    assert done.stdout == "loopback\n", done.stderr
