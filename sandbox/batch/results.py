@@ -20,7 +20,8 @@ Status = Literal["done", "failed", "interrupted", "pending"]
 class JobResult:
     """`run` is the id of its record, and `skipped` says that the result is an earlier batch's.
 
-    `stdout` and `stderr` are paths, or None if it printed nothing there.
+    `stdout` and `stderr` are paths, or None if it printed nothing there. `unreturned` has the first
+    few files that it changed on its node, and that are not among its outputs.
     """
 
     line: int
@@ -35,6 +36,7 @@ class JobResult:
     exposure: list[str] | None = None
     denied: list[str] = field(default_factory=list)
     breaches: list[str] = field(default_factory=list)
+    unreturned: list[str] = field(default_factory=list)
     stdout: str | None = None
     stderr: str | None = None
 
@@ -94,6 +96,11 @@ class BatchResult:
         yield f"{count(len(self.jobs), 'job')}: {', '.join(parts) or 'none'}{before}"
         yield from [f"stopped: {self.stopped}"] if self.stopped else []
         yield from (f"warning: {warning}" for warning in self.warnings)
+        if left := [job for job in self.jobs if job.unreturned]:
+            yield (
+                f"warning: {count(len(left), 'job')} changed files that are not among the packet's "
+                f"`outputs`, and that is lost; line {left[0].line}: {', '.join(left[0].unreturned)}"
+            )
         notable = [job for job in self.jobs if job.breaches or job.reason or job.denied]
         notable.sort(key=lambda job: (not job.breaches, job.status == "done"))
         for job in notable[:_MOST_SHOWN]:

@@ -161,6 +161,10 @@ class _Batch:
 
 
 def _place(settings: Settings, journal: "Journal", ray: str | None) -> Place:
+    if ray is not None:
+        from sandbox.batch.cluster import Cluster
+
+        return Cluster(settings, journal, ray)
     from sandbox.batch.local import Local
 
     return Local(settings, journal)

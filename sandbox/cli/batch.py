@@ -13,6 +13,7 @@ import click
 @click.option(
     "--parallel", type=int, metavar="N", help="Jobs at once. The default is one for each core."
 )
+@click.option("--ray", metavar="ADDRESS", help="Run them on this Ray cluster: HOST:PORT, or auto.")
 @click.option("--packet", metavar="FILE", help="A ceiling: no job may hold more than this packet.")
 @click.option("--policy", metavar="FILE", help="The policy, in place of the active one.")
 @click.option("--as", "agent", metavar="NAME", help="The agent that every job runs as.")

@@ -32,11 +32,19 @@ def _is_hold(path: str, *, is_own: bool) -> bool:
 
 def stop_reason(state: str, run_id: str) -> str | None:
     """Why the live run must end now, if it must."""
-    if (note := hold_note(state)) is not None:
-        return _with_note("ended by `sandbox hold`", note)
-    if (note := _note(kill_path(state, run_id))) is not None:
-        return _with_note("ended by `sandbox kill`", note)
-    return None
+    if reason := hold_reason(state):
+        return reason
+    note = kill_note(state, run_id)
+    return None if note is None else _with_note("ended by `sandbox kill`", note)
+
+
+def hold_reason(state: str) -> str | None:
+    note = hold_note(state)
+    return None if note is None else _with_note("ended by `sandbox hold`", note)
+
+
+def kill_note(state: str, run_id: str) -> str | None:
+    return _note(kill_path(state, run_id))
 
 
 def hold_note(state: str) -> str | None:

@@ -6,11 +6,21 @@ from collections import deque
 from sandbox.record.envelope import Envelope, Key
 from sandbox.record.model import CERTIFICATE_SCHEMA, Record
 
+NODE_SCHEMA = "sandbox/node-certificate/v1"
+
+
+def certify_node(submitter: Key, address: str, pub: str) -> Envelope:
+    """It stands for the records of that key's runs, and for nothing else that the key signs."""
+    return submitter.sign({"schema": NODE_SCHEMA, "node": address, "pub": pub})
+
 
 class RunKey:
-    """Lives only in the supervisor's memory. `issuer` is the launcher's key or the parent run's."""
+    """Lives only in the supervisor's memory. `issuer` is the launcher's key or the parent run's.
 
-    def __init__(self, run_id: str, issuer: "Key | RunKey") -> None:
+    On a cluster, `node` is the submitter's certificate for the launcher's key.
+    """
+
+    def __init__(self, run_id: str, issuer: "Key | RunKey", node: Envelope | None = None) -> None:
         self.run_id = run_id
         self.key = Key(f"run {run_id}")
         body = {"schema": CERTIFICATE_SCHEMA, "run": run_id, "parent": None, "pub": self.key.pub}
@@ -18,7 +28,7 @@ class RunKey:
             certificate = issuer.key.sign(body | {"parent": issuer.run_id})
             self.chain: list[Envelope] = [*issuer.chain, certificate]
         else:
-            self.chain = [issuer.sign(body)]
+            self.chain = [issuer.sign(body | ({"node": node} if node else {}))]
 
     def seal(self, record: Record) -> Envelope:
         return self.key.sign(record.body() | {"chain": self.chain}, record.altitude)
@@ -27,8 +37,8 @@ class RunKey:
 class Certifier:
     """Gives each run below `issuer` a new id and key. Safe to share between threads."""
 
-    def __init__(self, issuer: Key | RunKey) -> None:
-        self._issuer = issuer
+    def __init__(self, issuer: Key | RunKey, node: Envelope | None = None) -> None:
+        self._issuer, self._node = issuer, node
         self._ready: deque[RunKey] = deque(maxlen=1)
 
     def issue(self) -> RunKey:
@@ -42,4 +52,4 @@ class Certifier:
             self._ready.append(self._new())
 
     def _new(self) -> RunKey:
-        return RunKey(os.urandom(8).hex(), self._issuer)
+        return RunKey(os.urandom(8).hex(), self._issuer, self._node)

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from sandbox.base import documents
 from sandbox.errors import Refused, Unverified
+from sandbox.record.certificates import NODE_SCHEMA
 from sandbox.record.envelope import Envelope, fingerprint, is_envelope, unseal
 from sandbox.record.keys import LAUNCHER, key_path, load_key, public_keys
 from sandbox.record.model import CERTIFICATE_SCHEMA, RECORD_SCHEMA, Record
@@ -44,13 +45,16 @@ class Opened:
     envelope: Envelope
     launcher: str
     trusted: bool
+    # The cluster's node that ran it, whose key `launcher` certified.
+    node: str | None = None
 
     @property
     def checked(self) -> str:
         """Which of the two keys the record was held to."""
         launcher = fingerprint(self.launcher)
         if self.trusted:
-            return f"checked the run's key and the launcher's key {launcher}"
+            through = f", through node {self.node}" if self.node else ""
+            return f"checked the run's key and the launcher's key {launcher}{through}"
         return f"checked only the run's key: launcher {launcher} is not trusted"
 
 
@@ -84,13 +88,23 @@ def open_record(document: Any, place: str, trust: Trust) -> Opened:
         fix = "upgrade sandbox" if is_later else "`sandbox run --record FILE` writes one"
         raise Refused(f"{place}: not a {RECORD_SCHEMA} record; {fix}")
     record = documents.validate(Record, body, place)
-    launcher = _root_of_chain(record, signer, place)
+    launcher, node = _root_of_chain(record, signer, place), None
+    if launcher not in trust.keys and (certificate := record.chain[0]["body"].get("node")):
+        launcher, node = _submitter(certificate, launcher, place)
     if not trust.believes(launcher):
         raise Unverified(
             f"{place}: checked only the run's key, which anyone can make: launcher "
             f"{fingerprint(launcher)} is not trusted; give that machine's launcher.pub to --trust"
         )
-    return Opened(record, document, launcher, launcher in trust.keys)
+    return Opened(record, document, launcher, launcher in trust.keys, node)
+
+
+def _submitter(certificate: Any, pub: str, place: str) -> tuple[str, str]:
+    """The key that certified a node's key, and the node's address."""
+    body, issuer = unseal(certificate, f"{place}: its node's certificate")
+    if not isinstance(body, dict) or (body.get("schema"), body.get("pub")) != (NODE_SCHEMA, pub):
+        raise Unverified(f"{place}: its node's certificate is for another key")
+    return issuer, str(body.get("node"))
 
 
 def _root_of_chain(record: Record, signer: str, place: str) -> str:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Self
 
 from sandbox.errors import Refused
+from sandbox.gateway.live_grant import LiveGrant
 from sandbox.linux.cell import Cell, become_launcher
 from sandbox.record.certificates import Certifier
 from sandbox.record.keys import launcher_key
@@ -46,6 +47,9 @@ class Resources:
         self.open_files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    def confine(self, grant: LiveGrant) -> None:
+        """Closes what no run of this launcher may reach. Only a cluster's node has any."""
 
     def keep_index_up(self) -> None:
         if self.store.is_index_due:

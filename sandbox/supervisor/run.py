@@ -184,6 +184,7 @@ class Run:
         )
         above = self.parent.live if self.parent else None
         self.live = LiveReach(self.id, admission, plan, supervisor.store, above)
+        supervisor.confine(self.live.grant)
         cleanup.callback(self.live.obey_orders)
         gateway = self._gateway(cleanup)
         if gateway and not self.parent:
