@@ -73,6 +73,11 @@ def plan(
     writes = [path for path, rights in regions.items() if rights & CHANGE] + scratch
     if not alone:
         # Node judges a path as it is spelled, and the kernel judges where it leads.
+        # It also confuses paths that start alike, as the names of packages do.
+        packaged = [
+            one for one in reads if "/node_modules/" in one and not resolver.in_project(one)
+        ]
+        reads += [one.partition("/node_modules/")[0] + "/node_modules" for one in packaged]
         reads += [*resolver.links, "/proc", "/dev", *made_up_etc(own)]
         writes += ["/dev", *_spellings(writes, resolver.links, files)]
     network = not alone or p.WORLD in grant.primitives

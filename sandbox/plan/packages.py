@@ -24,11 +24,11 @@ def wrapped(script: str) -> str | None:
 
 
 def of_node_program(real: str, links: Iterable[str], reads: disk.Sees) -> Iterator[str]:
-    """Its package, then each that Node would find for it elsewhere. `links` led to `real`.
+    """Its package, then each that Node would find for it. `links` led to `real`.
 
     A package that was installed from a folder is a symlink in `node_modules`.
     """
-    spelled = [found[1] for path in (real, *links) if (found := re.match(_IN_PACKAGE, path))]
+    spelled = [match[1] for path in (real, *links) if (match := re.match(_IN_PACKAGE, path))]
     waiting = [one for one in spelled if paths.below(real, disk.follow(one, {}))][:1]
     seen: set[str] = set()
     for path in waiting:
@@ -38,7 +38,14 @@ def of_node_program(real: str, links: Iterable[str], reads: disk.Sees) -> Iterat
         seen.add(package)
         if manifest := _manifest(package):
             yield path
-            waiting += _found_elsewhere(package, manifest)
+            # In npm's global prefix a package holds all that it needs. Others hoist what they can.
+            is_whole = "/lib/node_modules/" in path
+            found = _dependencies(package, manifest)
+            waiting += [
+                one
+                for one in found
+                if not (is_whole and paths.below(disk.follow(one, {}), package))
+            ]
 
 
 def _manifest(package: str) -> dict[str, Any]:
@@ -49,11 +56,10 @@ def _manifest(package: str) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def _found_elsewhere(package: str, manifest: dict[str, Any]) -> Iterator[str]:
+def _dependencies(package: str, manifest: dict[str, Any]) -> Iterator[str]:
     lists = [manifest[key] for key in _DEPENDENCIES if isinstance(manifest.get(key), dict)]
     folders = [paths.join(one, "node_modules") for one in (package, *paths.ancestors(package))]
     folders = [folder for folder in folders if disk.mode_of(folder)]
     for name in (name for some in lists for name in some if re.fullmatch(_NAME, name)):
         place = next(filter(disk.mode_of, (f"{folder}/{name}" for folder in folders)), None)
-        if place and not paths.below(disk.follow(place, {}), package):
-            yield place
+        yield from [place] if place else []

@@ -152,8 +152,10 @@ class Runtime:
         ]
 
     def habits(self, cwd: str) -> tuple[str, ...]:
-        """The profiles' `routine` patterns, with what {above} and {path} stand for."""
+        """The profiles' `routine` patterns, with what each name in braces stands for."""
         places = {"{above}": list(paths.ancestors(cwd)), "{path}": self.path}
+        split = (one.path.partition("/node_modules/") for one in self.allowances)
+        places["{packages}"] = sorted({top for top, is_package, _ in split if is_package})
         written = dict.fromkeys(one for each in self.profiles.values() for one in each.routine)
         named = [disk.follow(place, {}) for one in written for place in places.get(one, ())]
         return (*(one for one in written if one not in places), *map(glob.escape, named))

@@ -225,7 +225,7 @@ class Recorder:
         fence = self._plan.files.guards.guard_at(path, right)
         primitive, fix, hint = self._fixes.for_path(path, right, how, fence)
         routine = routine or self._is_probe(path, right)
-        if right == READ or "__pycache__" in path:
+        if right == READ or "__pycache__" in path or _of_a_process(path):
             is_secret = fence is not None and fence.primitive != p.SELF_GRANT
             routine = routine or self._is_habit(path, by_home=by_home, exactly=is_secret)
         if right == READ and self._matters(path):
@@ -249,8 +249,8 @@ class Recorder:
 
     def _is_habit(self, path: str, *, by_home: bool = False, exactly: bool = False) -> bool:
         """A `~` pattern is for look-ups under the child's HOME, not for the real one by name."""
-        if path.startswith("/proc/") and path[6:7].isdigit():
-            return False
+        if _of_a_process(path):
+            return f"/proc/PID/{paths.name(path)}" in self._habits
         name = self._resolver.shown(path) if by_home else path
         return name in self._habits if exactly else bool(any_of(self._habits).match(name))
 
@@ -284,3 +284,7 @@ class Recorder:
             return "landlock"
         permits = self._plan.mount_permits(path)
         return "landlock" if permits & (READ if right == EXECUTE else right) else "mounts"
+
+
+def _of_a_process(path: str) -> bool:
+    return path.startswith("/proc/") and path[6:7].isdigit()

@@ -229,3 +229,15 @@ def test_a_toolchains_config_is_shown_without_its_secrets(either):
     put_on_path(either, prefix / "bin")
     ran = either.run(WORK, "sh", "-c", f"cat {xml} ~/.cargo/config.toml")
     assert ran.stdout == f"<a>{kept}</a>jobs = 2\n", ran.stderr
+
+
+def test_what_is_hoisted_for_a_nested_package(world):
+    top = world.home / ".bun/install/global/node_modules"
+    tool = node_package(world, top / "tool", "tool", TOOL, "dep")
+    node_package(
+        world, top / "tool/node_modules/dep", "dep", "module.exports = require('to')", "to"
+    )
+    node_package(world, top / "to", "to", "module.exports = 'hoisted'")
+    other = node_package(world, top / "other", "other", SECRET)
+    assert world.run(NOTHING, tool, other).stdout == "own hoisted\n"
+    assert world.run(WORK, tool, top.parent).record["denied"] == []
