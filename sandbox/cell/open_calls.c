@@ -111,7 +111,8 @@ static bool is_stdio(const struct place *place) {
 }
 
 /* Some programs open each folder above their own, and stop if they cannot. They get a folder that
- * is gone. `opendir`, which is known by its O_NONBLOCK, would take that for an empty one. */
+ * is gone. `opendir`, which is known by its O_NONBLOCK, would take that for an empty one, and
+ * esbuild, which leaves out O_DIRECTORY, for a missing one. */
 static long stand_in(const struct call *call, int flags) {
     static int gone = -1;
     const char *scratch = plan_text("stand-in");
@@ -120,7 +121,8 @@ static long stand_in(const struct call *call, int flags) {
         gone = open_exact(folder, ".above", O_RDONLY | O_DIRECTORY, 0);
         unlinkat(folder, ".above", AT_REMOVEDIR);
     }
-    return gone < 0 || flags & O_NONBLOCK ? -EACCES : hand_over(call->id, gone, flags);
+    bool would_list = (flags & (O_DIRECTORY | O_NONBLOCK)) != O_DIRECTORY;
+    return gone < 0 || would_list ? -EACCES : hand_over(call->id, gone, flags);
 }
 
 static long refuse(const struct place *place, const struct verdict *verdict, unsigned needs) {

@@ -145,3 +145,10 @@ def test_a_nested_run_finds_no_more_of_the_project_than_its_parent(world):
     probe = "for n in docs/b private/c; do [ -e $n ] && echo $n; done"
     ran = world.run(parent, "sandbox", "run", "--read", "src", "--", "sh", "-c", probe)
     assert ran.stdout == "docs/b\n", ran.stderr
+
+
+def test_a_folder_above_the_project_is_refused_and_not_gone(either):
+    """As esbuild lists one: it passes over EACCES, and gives up on a folder that is gone."""
+    script = "import os, sys; os.listdir(os.open(sys.argv[1], os.O_RDONLY))"
+    ran = either.run({"grant": [READ]}, PYTHON, "-c", script, "..")
+    assert "PermissionError" in ran.stderr
