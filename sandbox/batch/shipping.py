@@ -3,8 +3,10 @@
 import hashlib
 import os
 import stat
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 
 from sandbox.base import paths
 from sandbox.base.outputs import Output
@@ -18,6 +20,8 @@ from sandbox.plan.model import Plan
 
 MAX_ENTRIES = 200_000
 MAX_BYTES = 8 * 2**30
+# A denial names its fix only if the file is there, so the nearest folders keep their names.
+MOST_STAND_INS = 500
 
 
 def read_exactly(path: str, offset: int, most: int) -> bytes | None:
@@ -47,6 +51,8 @@ class Shipment:
         )
         self._named = {*self._outputs.values(), *(one.path for one in plan.files.granted)}
         self._sources: dict[str, str] = {}
+        self._stand_ins_left = MOST_STAND_INS
+        self._refused_in: dict[str, int] = {}
         self.entries: list[Entry] = []
         size = 0
         for entry in self._walk():
@@ -102,26 +108,31 @@ class Shipment:
         raise Refused(f"outputs: {name} differs here, where the job may not write it")
 
     def _walk(self) -> Iterator[Entry]:
-        waiting = [self._project]
+        waiting = deque([self._project])
         while waiting:
-            folder = waiting.pop()
+            folder = waiting.popleft()
             try:
                 opened = open_exact(AT_FDCWD, folder, os.O_DIRECTORY)
             except FileNotFoundError:
                 continue
             try:
-                for name in os.listdir(opened):
+                for found in list(os.scandir(opened)):
                     with suppress(FileNotFoundError):
-                        if entry := self._entry(paths.join(folder, name), opened):
+                        if entry := self._entry(
+                            path := paths.join(folder, found.name), found, opened
+                        ):
                             yield entry
-                            waiting += [paths.join(folder, name)] * (entry.kind == "folder")
+                            waiting += [path] * (entry.kind == "folder")
             finally:
                 os.close(opened)
 
-    def _entry(self, path: str, folder: int) -> Entry | None:
-        files, name = self._plan.files, paths.name(path)
+    def _entry(self, path: str, listed: "os.DirEntry[str]", folder: int) -> Entry | None:
+        files, name = self._plan.files, listed.name
         rights = files.view.rights(path) & VISIBLE
-        rights &= ~files.guards.refused(path) if rights else 0
+        is_unread = rights & WRITE and not rights & READ and listed.is_file(follow_symlinks=False)
+        if is_unread and path not in self._named:
+            return None
+        rights &= ~self._refused(path) if rights else 0
         is_on_the_way = path in self._ways or path in self._plan.resolver.links
         if not (rights & READ or is_on_the_way) and files.guards.guard_at(path, READ):
             return None
@@ -134,13 +145,31 @@ class Shipment:
                 target = os.path.relpath(target, paths.parent(path))
             return Entry(relative, "link", target)
         if stat.S_ISDIR(found.st_mode):
-            is_open = (rights or is_on_the_way) and os.access(path, os.R_OK | os.X_OK)
+            is_open = os.access(path, os.R_OK | os.X_OK) and (
+                rights or is_on_the_way or self._has_room_for_names(path)
+            )
             return Entry(relative, "folder" if is_open else "closed folder")
         if stat.S_ISREG(found.st_mode) and rights & READ and os.access(path, os.R_OK):
             return self._file(path, relative, found)
-        if rights & WRITE and not rights & READ:
-            return Entry(relative, "unread") if path in self._named else None
-        return Entry(relative, "closed file")
+        return Entry(relative, "unread" if is_unread else "closed file")
+
+    def _refused(self, path: str) -> int:
+        """Most names match no guard, and then what holds for their folder holds for them."""
+        guards, folder = self._plan.files.guards, paths.parent(path)
+        if path in guards.openings or guards.fences_at(path):
+            return guards.refused(path)
+        if folder not in self._refused_in:
+            self._refused_in[folder] = guards.refused(folder)
+        return self._refused_in[folder]
+
+    def _has_room_for_names(self, folder: str) -> bool:
+        if paths.name(folder) == ".git" or not self._stand_ins_left:
+            return False
+        with os.scandir(folder) as found:
+            names = len(list(islice(found, self._stand_ins_left + 1)))
+        if has_room := names <= self._stand_ins_left:
+            self._stand_ins_left -= names
+        return has_room
 
     def _file(self, path: str, relative: str, found: os.stat_result) -> Entry:
         redacted = self._plan.files.redacted.get(path)

@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from contextlib import redirect_stdout
 from typing import Any
 
 import click
@@ -42,7 +43,9 @@ def command(file: str, as_json: bool, **options: Any) -> None:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     try:
-        result = run_batch(file, progress=True, **options)
+        # Ray prints the news of a node's death on stdout, which is the report's.
+        with redirect_stdout(sys.stderr):
+            result = run_batch(file, progress=True, **options)
     except Interrupted as interrupt:
         result = interrupt.result
     click.echo(json.dumps(result.as_json(), indent=1) if as_json else str(result))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from sandbox.batch.shipping import MOST_STAND_INS
 from sandbox.errors import Refused, Unverified
 from sandbox.integrations.ray_cluster import _checked
 from sandbox.record.certificates import Certifier, certify_node
@@ -27,12 +28,14 @@ def on_node(world, *flags, fault=""):
 def test_a_job_has_what_it_may_read_and_only_what_it_may_write_comes_back(either):
     for path in ("src/f", "src/.env", "src/private/f", "other/f", "top"):
         either.write(path, f"in {path}\n")
+    for number in range(MOST_STAND_INS + 1):
+        either.write(f"bulk/{number}")
     (either.project / "away").symlink_to(either.outside)
     packet = {"grant": PROGRAMS | {"read.file.project": ["src"]}, "deny": ["src/private"]}
     with socket.create_server(("127.0.0.1", 0)) as server:
         place = f"127.0.0.1:{server.getsockname()[1]}"
         jobs = [
-            job("ls -A src; cat src/f top other/f", packet),
+            job("ls -A src; cat src/f top other/f bulk/7", packet),
             job("echo new > top; rm src/f", WORK | {"outputs": ["top"]}),
             job("rm away; mkdir away; echo x > away/f", WORK | {"outputs": ["away/f"]}),
             job(f"curl -m 20 {place}", {"grant": PROGRAMS | {"send.endpoint.allowed": [place]}}),
@@ -43,7 +46,8 @@ def test_a_job_has_what_it_may_read_and_only_what_it_may_write_comes_back(either
         with pytest.raises(BlockingIOError):
             server.accept()
     assert Path(looked["stdout"]).read_text() == "f\nin src/f\n"
-    assert Path(looked["stderr"]).read_text().count("Permission denied") == 2
+    assert Path(looked["stderr"]).read_text().count("Permission denied") == 3
+    assert {one.split()[1] for one in looked["denied"]} == {"top:", "other/f:"}
     assert (wrote["status"], wrote["unreturned"]) == ("done", ["src/f"])
     assert (either.project / "top").read_text() == "new\n" and (either.project / "src/f").exists()
     assert "may not write it" in diverted["reason"] and not list(either.outside.iterdir())

@@ -58,7 +58,8 @@ def test_a_node_that_dies_half_way_loses_no_record_and_no_job_runs_twice(tmp_pat
             assert status == ("interrupted" if number in lost else "exited")
             assert number in lost or (world.project / f"out/{number}").read_text() == f"{number}\n"
         assert world.cli("verify", timeout=600).returncode == 0
-        assert json.loads(world.cli("runs", "--live", "--json").stdout) == []
+        live = world.cli("runs", "--live", "--json")
+        assert (live.returncode, live.stdout) == (0, "")
 
         jobs[lost[0]]["retry"] = True
         write_batch(world, jobs)
