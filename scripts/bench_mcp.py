@@ -68,44 +68,44 @@ def over_stdio(*command: str) -> Callable[[], bytes]:
     return call
 
 
-def median_ms(call: Callable[[], bytes], expected: bytes = b'"ok"', times: int = CALLS) -> float:
+def timed(call: Callable[[], bytes], expected: bytes = b'"ok"', times: int = CALLS) -> list[float]:
     took = []
     for _ in range(times):
         began = time.perf_counter()
         answer = call()
-        took.append(time.perf_counter() - began)
+        took.append((time.perf_counter() - began) * 1000)
         assert expected in answer, answer
-    return statistics.median(took) * 1000
+    return took
 
 
-def outside(origin: str) -> dict[str, float]:
+def outside(origin: str) -> dict[str, list[float]]:
     plain, piped = (
-        median_ms(over_http(f"{origin}/json")),
-        median_ms(over_stdio(NODE, "-e", ANSWER + ON_STDIO)),
+        timed(over_http(f"{origin}/json")),
+        timed(over_stdio(NODE, "-e", ANSWER + ON_STDIO)),
     )
     return {
         "remote, JSON": plain,
-        "remote, event stream": median_ms(over_http(f"{origin}/stream")),
+        "remote, event stream": timed(over_http(f"{origin}/stream")),
         "remote, with `where` and `calls`": plain,
         "local, over HTTP": piped,
         "local, through `sandbox mcp`": piped,
     }
 
 
-def inside() -> dict[str, float]:
+def inside() -> dict[str, list[float]]:
     found = {
-        "remote, JSON": median_ms(over_http("SANDBOX_SERVICE_JSON")),
-        "remote, event stream": median_ms(over_http("SANDBOX_SERVICE_STREAM")),
-        "remote, with `where` and `calls`": median_ms(over_http("SANDBOX_SERVICE_PART")),
-        "local, over HTTP": median_ms(over_http("SANDBOX_SERVICE_LOCAL")),
-        "local, through `sandbox mcp`": median_ms(over_stdio("sandbox", "mcp", "local")),
+        "remote, JSON": timed(over_http("SANDBOX_SERVICE_JSON")),
+        "remote, event stream": timed(over_http("SANDBOX_SERVICE_STREAM")),
+        "remote, with `where` and `calls`": timed(over_http("SANDBOX_SERVICE_PART")),
+        "local, over HTTP": timed(over_http("SANDBOX_SERVICE_LOCAL")),
+        "local, through `sandbox mcp`": timed(over_stdio("sandbox", "mcp", "local")),
     }
     for name, body in BAD.items():
-        found[name] = median_ms(over_http("SANDBOX_SERVICE_JSON", body), b'"error"', 5)
+        found[name] = timed(over_http("SANDBOX_SERVICE_JSON", body), b'"error"', 5)
     return found
 
 
-def confined(folder: Path, origin: str) -> dict[str, float]:
+def confined(folder: Path, origin: str) -> dict[str, list[float]]:
     services: dict[str, dict[str, object]] = {
         name: {"url": f"{origin}/{name}"} for name in ("json", "stream", "part")
     }
@@ -136,15 +136,18 @@ def main(rounds: int) -> None:
             (Path(name) / "home").mkdir()
             for _ in range(rounds):
                 for load, took in outside(origin).items():
-                    direct[load].append(took)
+                    direct[load] += took
                 for load, took in confined(Path(name), origin).items():
-                    ours[load].append(took)
+                    ours[load] += took
         finally:
             server.terminate()
-    print("| Tool call | direct, ms | sandbox, ms | added, ms |\n" + "| --- " * 4 + "|")
+    print("| Tool call | direct, ms | sandbox, ms | added, ms | added at the 5th percentile, ms |")
+    print("| --- " * 5 + "|")
     for load, samples in direct.items():
         before, after = statistics.median(samples), statistics.median(ours[load])
-        print(f"| {load} | {before:.2f} | {after:.2f} | {after - before:.2f} |")
+        # On a busy machine the median mostly measures the wait for a core.
+        low = statistics.quantiles(ours[load], n=20)[0] - statistics.quantiles(samples, n=20)[0]
+        print(f"| {load} | {before:.2f} | {after:.2f} | {after - before:.2f} | {low:.2f} |")
     print("Refused in, ms:", ", ".join(f"{one} {statistics.median(ours[one]):.1f}" for one in BAD))
 
 
