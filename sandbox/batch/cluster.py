@@ -57,7 +57,9 @@ class Cluster:
 
     def run(self, job: Job) -> JobResult:
         """A job that was lost before its command started has not run, so it is sent again."""
-        for false_starts in itertools.count(1):
+        false_starts = 0
+        while True:
+            nodes = {*self._tiers.copy()}
             self._refuse_if_stopped()
             admission, number = self._submitter.admission(job), next(self._numbers)
             try:
@@ -76,12 +78,13 @@ class Cluster:
                 if not ticket.withdraw():
                     ticket.is_over.wait(2 * PATIENCE_SECONDS)
                     return self._cut_off(ticket)
+                # Only what the loss of a node does not explain counts against the job.
+                false_starts += all(one in self._tiers for one in nodes)
                 if false_starts == _MOST_FALSE_STARTS:
                     return self._submitter.refuse(job, admission, Refused(f"Ray: {loss}"))
             finally:
                 del self._tickets[number]
             time.sleep(0 if self._stop else _LOOK_SECONDS * false_starts)
-        raise AssertionError
 
     def stop(self) -> None:
         self._stop = self._stop or _TOLD_TO_END
@@ -112,12 +115,13 @@ class Cluster:
                 return returned
             if ticket.is_over.is_set() and not self._is_attended(ticket):
                 over_at = over_at or time.monotonic()
-            is_stranded = self._stop or self._tiers.keys().isdisjoint(machines)
+            # A task that waited at a node which is now gone can stay in Ray's queue for good.
+            is_stranded = self._stop or any(one not in self._tiers for one in machines)
             if (is_stranded and not ticket.body and ticket.withdraw()) or (
                 over_at and time.monotonic() > over_at + _RESCAN_SECONDS
             ):
                 task.cancel()
-                raise Lost("its nodes are gone")
+                raise Lost("its node is gone")
 
     def _is_attended(self, ticket: Ticket) -> bool:
         attendants = self._attendants.copy().items()
