@@ -25,9 +25,15 @@ REFUSALS = {
     "no-landlock": [(errno.ENOSYS, "landlock_create_ruleset")],
 }
 
-rules = seccomp.SyscallFilter(seccomp.ALLOW)
-for lack in sys.argv[1].split(","):
-    for code, call, *conditions in REFUSALS[lack]:
-        rules.add_rule(seccomp.ERRNO(code), call, *conditions)
-rules.load()
-os.execvp(sys.argv[2], sys.argv[2:])
+
+def take_away(lacks):
+    rules = seccomp.SyscallFilter(seccomp.ALLOW)
+    for lack in lacks.split(","):
+        for code, call, *conditions in REFUSALS[lack]:
+            rules.add_rule(seccomp.ERRNO(code), call, *conditions)
+    rules.load()
+
+
+if __name__ == "__main__":
+    take_away(sys.argv[1])
+    os.execvp(sys.argv[2], sys.argv[2:])

@@ -7,6 +7,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests import preloaded
+
 TESTS = Path(__file__).parent
 REPO = TESTS.parent
 BIN = Path(sys.executable).parent
@@ -29,6 +31,7 @@ BREACH = (
 )
 # Node builds, actionlint and other programs that scripts/install-tools puts in place.
 TOOLS = Path(os.environ.get("SANDBOX_TEST_TOOLS", REPO / ".tools"))
+PRELOADS = bool(os.environ.get("SANDBOX_TEST_PRELOAD"))
 
 
 @dataclass
@@ -85,6 +88,9 @@ class World:
 
     def plain(self, *argv, env=None, **options):
         """Runs a program outside any sandbox, in the project and with this environment."""
+        start = self.on_host(SANDBOX)
+        if PRELOADS and list(argv[: len(start)]) == start and options.keys() <= {"cwd", "input"}:
+            argv = preloaded.command(self.host, argv[len(start) :])
         options = {"cwd": self.project, "text": True, "timeout": 120} | options
         if "input" not in options:
             options.setdefault("stdin", subprocess.DEVNULL)
