@@ -18,7 +18,7 @@ COMMANDS = (
     "stage",
 )  # fmt: skip
 RUNNING = ("run", "shell")
-NEED_LINUX = ("run", "shell", "explain", "learn", "reach", "doctor", "serve", "stage")
+NEED_LINUX = ("run", "shell", "explain", "learn", "reach", "doctor", "serve", "stage", "batch")
 
 FINDING = 1
 BAD_INPUT = 2

@@ -131,6 +131,7 @@ def test_an_unusable_store_is_a_refusal(here):
         sandbox.Popen(["true"])
 
 
+@pytest.mark.slow
 def test_mypy_sees_the_types(world):
     source = """
         import sandbox

@@ -167,6 +167,7 @@ def test_an_entry_script_or_a_shebang_cannot_bring_in_another_file(either):
     )
 
 
+@pytest.mark.slow
 def test_a_deny_glob_over_too_many_files_names_the_limit(world):
     for index in range(20_000):
         (world.project / f"{index}.key").touch()

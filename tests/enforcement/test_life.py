@@ -53,6 +53,7 @@ def test_a_protocol_over_stdio_passes_line_by_line(either):
     assert child.returncode == 0
 
 
+@pytest.mark.slow
 def test_a_gigabyte_passes_byte_for_byte(world):
     source = "yes 0123456789abcdef | head -c 1000000000"
     done = world.plain(

@@ -18,7 +18,9 @@ NEEDS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 4)) for n in range(12)]
+)
 def test_a_probe_can_do_exactly_what_the_record_says(either, seed):
     chance = random.Random(seed)
     places = {"project": FOLDERS, "host": [str(either.outside / name) for name in FOLDERS]}

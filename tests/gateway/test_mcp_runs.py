@@ -303,7 +303,8 @@ def test_a_role_s_part_binds_a_tree_and_its_calls_are_shared(world):
     passed = [
         [n for n in range(5) if not answers_in(one)[n]["result"].get("isError")] for one in children
     ]
-    assert (passed, refused) == ([[2, 3], [2]], "125\n"), ran.stderr
+    # The second child's two calls are in flight together, and one is left for them.
+    assert passed in ([[2, 3], [2]], [[2, 3], [3]]) and refused == "125\n", ran.stderr
     assert ran.record["instances"][READ]["unused"] == []
 
 

@@ -62,7 +62,15 @@ def servers():
 
 @pytest.fixture(scope="package")
 def faulty_cell(tmp_path_factory):
-    wrapped = ("begin_step", "raise_loopback", "open_listener", "syscall", "prctl", "execve")
+    wrapped = (
+        "begin_step",
+        "raise_loopback",
+        "open_listener",
+        "open_name_server",
+        "syscall",
+        "prctl",
+        "execve",
+    )
     wraps = [f"-Wl,--wrap={name}" for name in wrapped]
     return built(tmp_path_factory, "faulty-cell", Path(__file__).with_name("faults.c"), *wraps)
 

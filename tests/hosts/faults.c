@@ -2,12 +2,14 @@
  * Its variables say which. */
 #include <sched.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 
 #include "kernel.h"
 
 void __real_begin_step(const char *name), __wrap_begin_step(const char *name);
 void __real_raise_loopback(void), __wrap_raise_loopback(void);
 int __real_open_listener(const char *address, int port), __wrap_open_listener(const char *, int);
+int __real_open_name_server(const char *address), __wrap_open_name_server(const char *);
 long __real_syscall(long number, ...), __wrap_syscall(long, long, long, long, long, long, long);
 int __real_prctl(int option, ...), __wrap_prctl(int, long, long, long, long);
 int __real_execve(const char *, char **, char **), __wrap_execve(const char *, char **, char **);
@@ -33,6 +35,11 @@ void __wrap_raise_loopback(void) {
 
 int __wrap_open_listener(const char *address, int port) {
     return getenv("share_network") ? -1 : __real_open_listener(address, port);
+}
+
+int __wrap_open_name_server(const char *address) {
+    return getenv("share_network") ? socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0)
+                                   : __real_open_name_server(address);
 }
 
 static long set_capabilities(uint32_t all) {

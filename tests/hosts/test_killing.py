@@ -4,12 +4,15 @@ import json
 import random
 from collections import Counter
 
+import pytest
+
 STORES, KILLS_PER_STORE = 10, 10
 PACKET = {"grant": {"execute.process.host": ["setsid", "sleep"]}}
 # Each leaves a sleeper in a session of its own. One then ends, and the other never would.
 ENDING, ENDLESS = (f"setsid sleep 600 & {last}" for last in ("sleep 0.01", "sleep 600"))
 
 
+@pytest.mark.slow
 def test_a_hundred_kills_leave_stores_that_verify_and_no_survivor(either):
     """`run` fails if any process outlasts its launcher."""
     whole = [either.run(PACKET, "sh", "-c", ENDING) for _ in range(3)]

@@ -15,6 +15,8 @@ NEED_LINUX = {
     "reach": [],
     "doctor": [],
     "serve": ["--socket", "launcher.sock"],
+    "stage": ["list"],
+    "batch": ["task.json"],
 }
 
 
@@ -64,6 +66,7 @@ def test_the_other_commands_work(world):
     ]
     # These have nothing to act on here, and have to say that.
     idle = [["kill", run_id], ["approve"], ["policy", "log"], ["hook", *PACKET[:2]]]
+    idle += [["mcp", "files"], ["revoke", run_id, "files"]]
     assert {name for name, *_ in working + idle} == {*COMMANDS} - NEED_LINUX.keys()
     for arguments, (code, said) in on_macos(world, working + idle):
         assert "Traceback" not in said and "Usage:" not in said, (arguments, said)

@@ -148,6 +148,7 @@ def test_a_killed_launcher_takes_the_whole_tree_along(either):
     assert [one["outcome"]["status"] for one in by_unit(either).values()] == ["interrupted"] * 2
 
 
+@pytest.mark.slow
 def test_hundreds_of_launches_lose_no_record_and_leak_nothing(world):
     sizes = ("--launches", 200, "--records", 0)
     done = world.plain(sys.executable, REPO / "scripts/stress.py", *sizes)

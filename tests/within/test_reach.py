@@ -21,7 +21,7 @@ from tests.within.model import (
     outcome,
 )
 
-SEEDS = [pytest.param(n, marks=[pytest.mark.slow] * (n >= 8)) for n in range(60)]
+SEEDS = [pytest.param(n, marks=[pytest.mark.slow] * (n >= 5)) for n in range(60)]
 FOLDERS = ["a", "a/sub", "ab", "b", "b/deep"]
 OUTSIDE = ["../outside/one", "../outside/two"]
 NAMES = [*SECRETS, ".env.example", ".npmrc", ".mcp.json", "x.key"]

@@ -93,24 +93,21 @@ def gemini(handler, request):
 AGENTS = {
     "codex": (openai, "OPENAI_API_KEY", "OPENAI_BASE_URL", "/v1", "codex exec --model small go"),
     "claude-code": (anthropic, "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "", "claude -p go --dangerously-skip-permissions"),
-    "gemini": (gemini, "GEMINI_API_KEY", "GOOGLE_GEMINI_BASE_URL", "", "gemini -p go --yolo --skip-trust -m small"),
+    "gemini": (gemini, "GEMINI_API_KEY", "GOOGLE_GEMINI_BASE_URL", "", "gemini -p go --yolo -m small"),
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("preset", AGENTS)
 def test_an_agent_edits_and_runs_at_the_first_attempt_and_never_sees_the_key(either, preset):
     model, key, url, base, command = AGENTS[preset]
+    either.write(".gemini/settings.json", {"privacy": {"usageStatisticsEnabled": False}})
     repository(either)
     use_node(either, 24)
     either.env["PATH"] += f":{TOOLS.resolve()}/{command.split()[0]}/node_modules/.bin"
     with Server(model) as server:
         env = {key: KEY, url: f"http://127.0.0.1:{server.port}{base}"}
-        ran = either.run(
-            {"grant": {}},
-            *command.split(),
-            flags=["--preset", preset],
-            env=env,
-        )
+        flags = ["--preset", preset, "--env", "GEMINI_CLI_TRUST_WORKSPACE=true"]
+        ran = either.run({"grant": {}}, *command.split(), flags=flags, env=env)
     assert (ran.returncode, "all done" in ran.stdout) == (0, True), ran.stderr
     assert either.git("show", "HEAD:a") == "edited\n", server.seen[-1].body[-1500:]
     assert preset != "codex" or (either.project / "patched").read_text() == "by the agent\n"
@@ -118,8 +115,7 @@ def test_an_agent_edits_and_runs_at_the_first_attempt_and_never_sees_the_key(eit
     assert "SANDBOX_RUN" in seen and KEY not in seen
     assert all(KEY in str(request.headers) for request in server.seen)
     assert ran.record["spend"]["calls"] >= 2
-    denials = [line.split()[2] for line in ran.stderr.splitlines() if line.startswith("denied")]
-    assert set(denials) <= {"play.googleapis.com:443:"}, ran.stderr
+    assert "\ndenied" not in ran.stderr, ran.stderr
 
 
 def test_chromium_shows_a_granted_page(either):
@@ -128,6 +124,7 @@ def test_chromium_shows_a_granted_page(either):
         lambda handler, _: handler.reply(page, headers={"Content-Type": "text/html"})
     ) as server:
         place = f"127.0.0.1:{server.port}"
-        command = ("chromium", "--headless", "--dump-dom", f"http://{place}")
+        local = ("--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+        command = ("chromium", "--headless", *local, "--dump-dom", f"http://{place}")
         ran = either.run({"grant": {}}, *command, flags=["--preset", "chromium", "--net", place])
     assert (ran.returncode, "42</body>" in ran.stdout) == (0, True), ran.stderr

@@ -127,6 +127,7 @@ def test_many_paths_are_folded_and_the_record_says_so(world):
     assert "folded" in ran.record["trace"]["folded"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["/a/{0}", "/a/{0}/b/c", "/{0}"])
 def test_a_set_of_paths_stays_small_and_loses_none(shape):
     found = PathSet()
