@@ -20,6 +20,7 @@ from sandbox.plan import (
     catalog,
     command,
     devices,
+    disk,
     environment,
     filtering,
     held,
@@ -303,7 +304,9 @@ def _places(
         }
         regions |= {TMP: scratch_rights} if mounting.has_scratch_tmp else {}
     else:
-        regions |= DEVICES | {f"/proc/{name}": READ for name in PROC_FACTS}
+        # In a container /dev/ptmx is a symlink.
+        regions |= {disk.follow(path, {}): rights for path, rights in DEVICES.items()}
+        regions |= {f"/proc/{name}": READ for name in PROC_FACTS}
         regions |= {call.terminal: READ | WRITE | DEVICE} if call.terminal else {}
     if host.tier == "landlock":
         steps += [("scratch", own.slash_tmp, "", attributes)]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.world import SANDBOX, Ran
+from tests.world import PYTHON, SANDBOX, Ran
 
 # Each changes only a user and mount namespace of the test's own.
 NO_MORE_NAMESPACES = "echo 0 > /proc/sys/user/max_user_namespaces"
@@ -87,3 +87,16 @@ def test_without_landlock_a_write_only_grant_needs_consent_and_held_tells_the_tr
     for primitive in ("read.file.host", "write.file.host", "delete.file.host"):
         assert primitive in ran.record["held"]
         assert str(world.outside) in ran.record["instances"][primitive]["held"]
+
+
+def test_a_containers_dev_where_ptmx_is_a_symlink(world):
+    dev = world.root / "dev"
+    preparation = f"""mkdir -p {dev}/pts {dev}/shm && ln -s pts/ptmx {dev}/ptmx &&
+        for name in null zero full tty random urandom; do
+            touch {dev}/$name && mount --bind /dev/$name {dev}/$name
+        done && mount -t devpts -o ptmxmode=666 devpts {dev}/pts && mount --rbind {dev} /dev"""
+    script = "import os; near, far = os.openpty(); os.write(far, b'hi'); print(os.read(near, 2))"
+    flags = ("--isolation", "landlock")
+    argv = world.run_argv({"grant": {}}, PYTHON, "-IS", "-c", script, flags=flags)
+    done = within(world, f"export TMPDIR={world.outside} && {preparation}", *argv)
+    assert (done.returncode, done.stdout) == (0, "b'hi'\n"), done.stderr
