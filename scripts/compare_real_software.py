@@ -1,6 +1,6 @@
 """Runs real test suites outside a sandbox and on both kernel tiers, and prints what differs.
 
-It needs Debian's python3 and libpython3-testsuite, git, npm, and the PyPI and npm registries.
+It needs Debian's python3 and libpython3.11-testsuite, git, npm, and the PyPI and npm registries.
 Exits 1 if any test's result differs, and 2 if a suite could not be run.
 """
 
