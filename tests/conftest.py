@@ -6,6 +6,9 @@ from hypothesis import settings
 from tests import cells
 from tests.world import World
 
+# These need a machine of their own, which `scripts/test-kernels` boots.
+collect_ignore = ["guests"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

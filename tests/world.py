@@ -66,6 +66,8 @@ class World:
             "HOME": str(self.home),
             "LANG": "C.UTF-8",
             "SANDBOX_STATE_DIR": str(self.state),
+            # The machine's own cgroups and systemd are left alone, except in a guest.
+            "SANDBOX_CGROUPS": os.environ.get("SANDBOX_TEST_CGROUPS", "0"),
         }
 
     @property

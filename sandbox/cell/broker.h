@@ -120,7 +120,7 @@ long claim(struct place *place, const struct verdict *verdict, long result);
 
 /* events.c */
 void open_events(int channel);
-handler on_lookup, on_namespace;
+handler on_lookup, on_namespace, on_thread;
 void note(const struct call *call, const char *kind, unsigned right, const struct place *place,
           const struct verdict *verdict);
 void note_miss(const struct place *place, const struct verdict *verdict);

@@ -25,7 +25,7 @@ static const struct {
     HANDLER(sendmmsg), HANDLER(recvfrom), HANDLER(recvmsg), HANDLER(socketpair), HANDLER(shmget),
     HANDLER(shmat), HANDLER(shmctl), HANDLER(host_ipc),
     HANDLER(priority), HANDLER(ioprio), HANDLER(foreground), HANDLER(lookup), HANDLER(namespace),
-    HANDLER(sigaction),
+    HANDLER(sigaction), HANDLER(thread),
 };
 
 /* The upper half of an int's register means nothing to the kernel, so it must mean nothing here. */

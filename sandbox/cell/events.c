@@ -1,6 +1,7 @@
 /* Tells the launcher what the child did, in batches. trace/recorder.py makes the record of it. */
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <sys/socket.h>
 
 #include "broker.h"
@@ -147,4 +148,12 @@ long on_namespace(const struct call *call) {
     bool is_known = readlink(link, program, sizeof program - 1) > 0;
     emit((struct record){"namespace", .text = is_known ? program : "a program"});
     return -EPERM;
+}
+
+/* The launcher makes room for it in the run's cgroup. The filter refuses one with namespaces. */
+long on_thread(const struct call *call) {
+    if (!(call->flags & CLONE_THREAD))
+        return on_namespace(call);
+    emit_now((struct record){"thread", .number = call->thread}, -1, true);
+    return CONTINUE;
 }

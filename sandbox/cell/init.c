@@ -12,9 +12,10 @@
 #include <sys/wait.h>
 
 #include "broker.h"
+#include "kernel.h"
 #include "setup.h"
 
-enum { DAC_OVERRIDE_READ_SEARCH_FOWNER = 0xe, TICK_MILLISECONDS = 100 };
+enum { DAC_OVERRIDE_READ_SEARCH_FOWNER = 0xe, SYS_PTRACE = 1 << 19, TICK_MILLISECONDS = 100 };
 
 static int keeper = -1;
 
@@ -121,7 +122,8 @@ static void confine_self(int ruleset) {
     must(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), NULL);
     if (ruleset >= 0)
         restrict_self(ruleset);
-    keep_capabilities(plan.helps_root ? DAC_OVERRIDE_READ_SEARCH_FOWNER : 0);
+    keep_capabilities((plan.helps_root ? DAC_OVERRIDE_READ_SEARCH_FOWNER : 0) |
+                      (plan_number("may ptrace") ? SYS_PTRACE : 0));
 }
 
 /* Whether that signal was sent to this process, and so to the whole job that it is in. */
@@ -132,13 +134,21 @@ static bool witnessed(int number) {
     return sigtimedwait(&wanted, NULL, &(struct timespec){0}) == number;
 }
 
+/* Where a filter around the launcher refuses clone3, the launcher moves the command instead. */
+static pid_t fork_command(void) {
+    const char *path = plan_text("cgroup");
+    CLOSED int cgroup = path ? open(path, O_PATH | O_CLOEXEC) : -1;
+    long command = cgroup < 0 ? -1 : sys_clone3(cgroup);
+    return must(command >= 0 || (cgroup >= 0 && errno == EAGAIN) ? command : fork(), NULL);
+}
+
 static pid_t start_command(bool own_session) {
     begin_step("Landlock");
     struct rulesets rulesets = make_rulesets();
     confine_self(rulesets.broker);
     int ends[2];
     must(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends), NULL);
-    pid_t command = must(fork(), NULL);
+    pid_t command = fork_command();
     if (!command)
         become_command(ends[1], rulesets.command, own_session);
 

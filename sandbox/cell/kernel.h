@@ -13,6 +13,7 @@ enum {
     NR_FSMOUNT = 432,
     NR_FSPICK = 433,
     NR_PIDFD_OPEN = 434,
+    NR_CLONE3 = 435,
     NR_CLOSE_RANGE = 436,
     NR_OPENAT2 = 437,
     NR_PIDFD_GETFD = 438,
@@ -41,6 +42,13 @@ struct extended_status {
 
 static inline int sys_statx(int file, unsigned mask, struct extended_status *status) {
     return (int)syscall(SYS_statx, file, "", AT_EMPTY_PATH, mask, status);
+}
+
+/* A fork whose child is born in that cgroup. */
+static inline long sys_clone3(int cgroup) {
+    const uint64_t into_cgroup = 1ULL << 33;
+    uint64_t how[] = {into_cgroup, [4] = SIGCHLD, [10] = (unsigned)cgroup};
+    return syscall(NR_CLONE3, how, sizeof how);
 }
 
 static inline int sys_pidfd_open(pid_t process) {

@@ -12,6 +12,7 @@ from sandbox.doctor.state import examine_state
 from sandbox.doctor.trials import trials
 from sandbox.errors import Refused
 from sandbox.governance.operator import operator_state
+from sandbox.linux.delegation import Subtree
 from sandbox.supervisor.pool import Pool
 from sandbox.supervisor.supervisor import Supervisor
 
@@ -24,12 +25,14 @@ def examine(wanted: str) -> Diagnosis:
     state, host, evidence = operator_state(), this_host(), Evidence()
     with staged() as stage, Supervisor(state=stage.path("state")) as supervisor:
         supervisor.home = stage.path("home")
+        supervisor.subtree.claim(asks_systemd=True)
         tier, failure = _try(wanted, supervisor, stage, evidence)
         pool = supervisor.pool
     findings = list(_lacks(pool, host, is_fatal=tier is None))
     if failure and not any(finding.fails for finding in findings):
         findings.append(Finding("launch", "broken", failure, fixes.for_launch(host, failure)))
-    findings += [*judged(evidence, fixes.for_probes(host)), *examine_state(state)]
+    findings += [*judged(evidence, fixes.for_probes(host)), _limits(supervisor.subtree, host)]
+    findings += examine_state(state)
     system = os.uname()
     return Diagnosis(
         kernel=system.release,
@@ -67,3 +70,10 @@ def _lacks(pool: Pool, host: Host, *, is_fatal: bool) -> Iterator[Finding]:
     if not pool.abi:
         detail = "not available, so runs need the full tier and grants that mounts can hold"
         yield Finding("Landlock", status, detail, fixes.for_landlock(host))
+
+
+def _limits(subtree: Subtree, host: Host) -> Finding:
+    if lack := subtree.why_none:
+        detail = f"memory and processes are sampled, since {lack}"
+        return Finding("limits", "advice", detail, fixes.for_cgroups(host, lack.lack))
+    return Finding("limits", "ok", f"hard: each run gets a cgroup in {subtree.path}")

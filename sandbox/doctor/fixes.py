@@ -4,6 +4,7 @@ import errno
 from collections.abc import Iterator
 
 from sandbox.doctor.host import Host
+from sandbox.linux.delegation import LEAF, ROOT, SWITCH, Lack
 
 _CONTAINER_COST = "This loosens the container's own confinement, so weigh it against the gain."
 _CONTAINER_OPTIONS = {
@@ -97,9 +98,40 @@ def for_landlock(host: Host) -> tuple[str, ...]:
     return tuple(lines)
 
 
+def for_cgroups(host: Host, lack: Lack) -> tuple[str, ...]:
+    if lack == "switch":
+        return ("Let the launcher use cgroups.", f"  unset {SWITCH}")
+    if lack == "version":
+        return (
+            f"Mount cgroup v2 at {ROOT}{_where(host)}. With systemd, add this to the kernel's "
+            "command line and reboot:",
+            "  systemd.unified_cgroup_hierarchy=1",
+        )
+    if host.container:
+        limit = f"  {host.container} run --memory 4g --pids-limit 1024 ..."
+        return (
+            "A container's cgroup is seldom its own to divide. Give the container hard limits, "
+            "which all its runs share:",
+            "  resources.limits.memory: 4Gi" if host.container == "kubernetes" else limit,
+        )
+    if (host.root / "run/systemd/system").is_dir():
+        return (
+            "In a service's unit, set Delegate=yes. From a login, which needs dbus-user-session or "
+            "its like, start the launcher or its shell in a delegated scope:",
+            f"  systemd-run {'--user ' * bool(host.uid)}--scope -p Delegate=yes sandbox doctor",
+        )
+    top = f"{ROOT}/sandbox"
+    return (
+        "Make a cgroup of your own, and move the shell that starts the launcher into it:",
+        f"  echo +memory +pids | sudo tee {ROOT}/cgroup.subtree_control",
+        f"  sudo mkdir -p {top}/{LEAF} && sudo chown -R {host.uid} {top}",
+        f"  echo $$ | sudo tee {top}/{LEAF}/cgroup.procs",
+    )
+
+
 def for_libseccomp(host: Host) -> tuple[str, ...]:
     commands = [f"  {command}" for name, command in _LIBSECCOMP.items() if name in host.families]
-    return ("Install your distribution's libseccomp package.", *commands)
+    return ("Install your distribution's libseccomp package, of 2.5 or later.", *commands)
 
 
 def for_launch(host: Host, failure: str) -> tuple[str, ...]:

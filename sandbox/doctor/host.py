@@ -17,6 +17,7 @@ class Host:
     cell: str
     landlock_error: int
     borrowing_error: int
+    uid: int = 0
 
     def text(self, path: str) -> str:
         try:
@@ -60,6 +61,7 @@ def this_host() -> Host:
         cell=os.path.realpath(cell.PROGRAM),
         landlock_error=_error_of(lambda: syscalls.landlock_create_ruleset(None, 1)),
         borrowing_error=syscalls.borrowing_error(),
+        uid=os.geteuid(),
     )
 
 

@@ -49,6 +49,7 @@ def _command(setup: Setup, open_files: int) -> Iterator[bytes]:
     variables = [f"{name}={value}" for name, value in setup.env.items()]
     yield record("program", setup.program)
     yield record("cwd", setup.cwd)
+    yield from [record("cgroup", setup.cgroup)] if setup.cgroup else []
     yield _usual("umask", b"", setup.umask)
     yield from (record("argument", word) for word in setup.argv)
     yield from (record("variable", word) for word in variables)

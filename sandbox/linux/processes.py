@@ -16,7 +16,7 @@ def read_proc(path: str) -> bytes:
         return b""
 
 
-def status_field(pid: int, name: bytes) -> list[bytes]:
+def status_field(pid: int | str, name: bytes) -> list[bytes]:
     return read_proc(f"{pid}/status").partition(b"\n%s:" % name)[2].partition(b"\n")[0].split()
 
 

@@ -36,6 +36,7 @@ _CHANGING = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC)
 _AT_FLAGS = {"AT_SYMLINK_NOFOLLOW": 0x100, "AT_REMOVEDIR": 0x200}
 _AT_EMPTY_PATH = 0x1000
 _SET_DUMPABLE = 4
+_API_WITH_LISTENERS = 5
 # As in `cell/datagram_calls.c`.
 _DATAGRAM_SOCKETS = range(896, 1024)
 # Options that join a multicast or anycast group, which the host would announce to its network.
@@ -93,6 +94,8 @@ def _compile(features: frozenset[str]) -> Filter:
             "set-up failed at seccomp: libseccomp is missing; "
             "install libseccomp2 (Debian, Ubuntu) or libseccomp (Fedora, Alpine)"
         ) from None
+    if pyseccomp.get_api() < _API_WITH_LISTENERS:
+        raise Refused("set-up failed at seccomp: libseccomp is older than 2.5; upgrade it")
 
     def number(name: str) -> int:
         return int(pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name))
@@ -135,8 +138,9 @@ def _compile(features: frozenset[str]) -> Filter:
             rules += [(pyseccomp.ALLOW, name, [_has(flags, flag)]) for flag in spared]
             rules.append((pyseccomp.NOTIFY, name, [(flags, "MASKED_EQ", sum(spared), 0)]))
         elif name in ("clone", "unshare") and name in calls:
-            rules += [(pyseccomp.NOTIFY, name, [_has(0, flag)]) for flag in _NAMESPACES]
-            rules.append((pyseccomp.ALLOW, name, [(0, "MASKED_EQ", NAMESPACES, 0)]))
+            asking = _NAMESPACES + [CLONE_THREAD] * (calls[name].handler == "thread")
+            rules += [(pyseccomp.NOTIFY, name, [_has(0, flag)]) for flag in asking]
+            rules.append((pyseccomp.ALLOW, name, [(0, "MASKED_EQ", sum(asking), 0)]))
         elif name == "rt_sigaction" and name in calls:
             of_children = (0, "EQ", int(signal.SIGCHLD))
             rules.append((pyseccomp.NOTIFY, name, [of_children, (1, "NE", 0)]))
@@ -202,6 +206,9 @@ def _refusals(features: frozenset[str]) -> Iterator[Rule]:
     for flag in () if "namespaces" in features else _NAMESPACES:
         yield errno.EPERM, "clone", [_has(0, flag)]
         yield errno.EPERM, "unshare", [_has(0, flag)]
+    # The broker lets every thread start.
+    for flag in _NAMESPACES if "threads" in features else ():
+        yield errno.EPERM, "clone", [_has(0, flag | CLONE_THREAD)]
     for request in _TERMINAL_INJECTION:
         yield errno.EPERM, "ioctl", [_equals(1, request)]
     # A listener of the child's own would be asked before ours, and could let a call through.

@@ -59,3 +59,4 @@ class Setup(NamedTuple):
     # Where a run with a network namespace has one.
     name_server: str | None = None
     published: tuple[int, ...] = ()
+    cgroup: str | None = None

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping
 
 from sandbox.base import paths
+from sandbox.errors import Refused
 from sandbox.gateway.routes import Routes
 from sandbox.grant.limits import Limits
-from sandbox.linux import setup
+from sandbox.linux import seccomp, setup, yama
 from sandbox.linux.rights import DEVICE, READ, VISIBLE, WRITE
 from sandbox.plan.files import Files
 from sandbox.plan.installs import SYSTEM
@@ -30,6 +31,14 @@ def tables(
     routes: Routes,
 ) -> setup.Broker:
     shares_host = own.folder != setup.PRIVATE
+    scope = yama.scope()
+    # Otherwise only the trace is lost, and the record says so.
+    acts = seccomp.BROKERED in features or routes.listeners
+    if acts and yama.forbids(scope, has_namespaces=not shares_host):
+        raise Refused(
+            f"isolation: Yama at {scope} keeps the broker from reading this run's calls; "
+            "`sandbox doctor` gives the fix"
+        )
     # A project that is a mount of its own stays in its place, whatever happens on the host.
     zone = resolver.zone
     sockets = (one.address for one in routes.listeners if one.kind == "unix")
@@ -63,6 +72,7 @@ def tables(
             "counts execs": bool(limits.processes),
             "makes sockets": "sockets" in features,
             "other owners": bool(layout.foreign),
+            "may ptrace": scope == yama.ONLY_WITH_CAPABILITY,
             "direct": routes.direct,
             "memory": limits.memory or 0,
             "file size": limits.file_size or 0,

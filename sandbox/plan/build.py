@@ -104,7 +104,7 @@ def build(
     steps, own_regions, mounting = _places(grant, call, host, resolver, own, files, routes, assets)
     steps += [("shortcut", path, real, 0) for path, real in aliases.items() if mounting]
     steps += staging.steps(call.stage, files.granted) if call.stage else []
-    layout = lay_out(files, own_regions, mounting, host.landlock_abi)
+    layout = lay_out(files, own_regions, mounting, host.landlock_abi, host.cgroup)
     features, broker = filtering.features(host, call, layout, files.runtime, routes), None
     if features and seccomp.notifies(features):
         broker = brokering.tables(
@@ -147,6 +147,7 @@ def build(
         broker=broker,
         name_server=sockets.name_server(files.view) if answers_names else None,
         published=tuple(one.port for one in grant.publish),
+        cgroup=host.cgroup,
     )
     return Plan(
         grant=grant,

@@ -1,12 +1,12 @@
 """The files from which a runtime learns how much memory and CPU it may use."""
 
 import os
-from functools import cache
+from functools import lru_cache
 
 from sandbox.base import paths
+from sandbox.linux.delegation import ROOT
 from sandbox.linux.processes import read_proc
 
-ROOT = "/sys/fs/cgroup"
 # By controller, with "" for version 2. A limit holds from any group above, too.
 _LIMITS = {
     "": "cgroup.controllers cpu.max memory.max memory.high pids.max",
@@ -24,16 +24,16 @@ _OWN = {
 }
 
 
-@cache
-def limit_files() -> tuple[str, ...]:
-    """Those of the launcher's groups, which are its runs' too. None names another process."""
+@lru_cache(maxsize=1)
+def limit_files(of_run: str | None) -> tuple[str, ...]:
+    """Those of the run's own group, or else the launcher's. None names another process."""
     found = []
     for line in os.fsdecode(read_proc("self/cgroup")).splitlines():
         _, controllers, group = line.split(":", 2)
         top = paths.join(ROOT, controllers)
         if not controllers and os.path.isdir(f"{ROOT}/unified"):
             top = f"{ROOT}/unified"
-        own = os.path.normpath(top + group)
+        own = of_run if of_run and not controllers else os.path.normpath(top + group)
         # In a container the top is often the group itself.
         own = own if paths.within(own, top) and os.path.isdir(own) else top
         above = [one for one in paths.ancestors(own) if paths.within(one, top)]

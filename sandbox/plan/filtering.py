@@ -54,6 +54,8 @@ def _features(host: Host, call: Invocation, layout: Layout, routes: Routes) -> I
         yield from ("connections", "pairs", seccomp.OPEN_UNIX_SOCKETS)
     if call.terminal and not (shares_host or host.own_sessions):
         yield "terminal"
+    if host.counts_threads:
+        yield "threads"
     if not abi:
         yield seccomp.NO_LANDLOCK
     if os.geteuid() == 0:

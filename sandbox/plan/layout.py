@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from sandbox.base import paths
 from sandbox.grant.primitives import SELF
+from sandbox.linux.delegation import ROOT as CGROUPS
 from sandbox.linux.rights import CHANGE, DELETE, DEVICE, EXECUTE, READ, VISIBLE, WRITE
 from sandbox.plan import cgroups, disk
 from sandbox.plan.files import Files
@@ -51,7 +52,11 @@ class Layout(NamedTuple):
 
 
 def lay_out(
-    files: Files, own_regions: Mapping[str, int], mounting: Mounting | None, abi: int
+    files: Files,
+    own_regions: Mapping[str, int],
+    mounting: Mounting | None,
+    abi: int,
+    cgroup: str | None,
 ) -> Layout:
     view = files.view
     regions = {
@@ -83,10 +88,10 @@ def lay_out(
         for path, rights in regions.items()
         if rights & ~brokered[path] and (path in own_regions or _can_hold_a_rule(files, path))
     ]
-    readers = view.grantors(cgroups.ROOT).get(READ, ())
-    if (cgroups.ROOT, READ) in rules and all(one.primitive == SELF for one in readers):
-        rules.remove((cgroups.ROOT, READ))
-        rules += [(path, READ) for path in cgroups.limit_files()]
+    readers = view.grantors(CGROUPS).get(READ, ())
+    if (CGROUPS, READ) in rules and all(one.primitive == SELF for one in readers):
+        rules.remove((CGROUPS, READ))
+        rules += [(path, READ) for path in cgroups.limit_files(cgroup)]
     for path in files.redacted if not mounting else ():
         regions[path] = view.rights(path)
         brokered[path] = READ

@@ -35,6 +35,9 @@ class Host(NamedTuple):
     trust: str = ""
     # `explain` creates nothing, so it keeps no cache.
     cache: str | None = None
+    # The folder of the command's own cgroup, and whether a limit there counts its threads.
+    cgroup: str | None = None
+    counts_threads: bool = False
 
 
 class Invocation(NamedTuple):

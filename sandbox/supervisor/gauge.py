@@ -6,11 +6,11 @@ import signal
 import stat
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from sandbox.linux import cpu_counter, processes
+from sandbox.linux import processes
 from sandbox.plan import disk
 
 _ROUNDING_SECONDS = 0.05
@@ -44,7 +44,9 @@ class Gauge:
     The measures are of the processes that `look` found.
     """
 
-    def __init__(self, init: int, scratch: int | str | None, counter: int | None) -> None:
+    def __init__(
+        self, init: int, scratch: int | str | None, counter: Callable[[], float] | None
+    ) -> None:
         self.init, self.scratch, self._counter = init, scratch, counter
         # Whether processes end here that nothing accounts for, which must be caught while they run.
         self.loses_time = False
@@ -69,7 +71,7 @@ class Gauge:
 
     def counted_cpu(self) -> float:
         """The most that is known to have been used, without another look."""
-        counted = 0.0 if self._counter is None else cpu_counter.seconds(self._counter)
+        counted = 0.0 if self._counter is None else self._counter()
         return max(self._cpu, counted)
 
     def cpu(self, found: list[Process]) -> float:

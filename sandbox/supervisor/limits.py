@@ -2,11 +2,17 @@
 
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 
+from sandbox.errors import Refused
 from sandbox.grant.limits import Limits
+from sandbox.grant.model import Grant
 from sandbox.grant.primitives import ENDPOINT, WORLD
 from sandbox.linux import cpu_counter, processes
+from sandbox.linux.cgroup import Group
+from sandbox.linux.delegation import Subtree
 from sandbox.plan.model import Plan
 from sandbox.supervisor.gauge import Gauge, proportional
 
@@ -21,13 +27,22 @@ _HOW = {
     "processes": f"counted at each exec, and {_SAMPLED}",
     "file_size": "RLIMIT_FSIZE",
 }
+_IN_A_CGROUP = {
+    "cpu_seconds": f"RLIMIT_CPU for each process, and its cgroup's cpu.stat, {_SAMPLED}",
+    "memory": "hard, by its cgroup's memory.max, raised by what its scratch files take",
+    "processes": "hard, by its cgroup's pids.max, raised by one for each thread",
+}
 
 
 def enforcement(plan: Plan) -> dict[str, str]:
     """How each stated limit is enforced, with what it does not cover."""
     scratch = "the size of its file system" if plan.tier == "full" else _SAMPLED
     how = _HOW | {"scratch": scratch}
-    if plan.grant.limits.cpu_seconds and not cpu_counter.is_available():
+    if plan.setup.cgroup:
+        how |= _IN_A_CGROUP
+        if "threads" not in (plan.setup.filter_features or ()):
+            how["processes"] = _HOW["processes"]
+    elif plan.grant.limits.cpu_seconds and not cpu_counter.is_available():
         how["cpu_seconds"] += "; a process that nobody waits for counts up to its last sample"
     return {name: how.get(name) or _metering(name, plan) for name in plan.grant.limits.stated()}
 
@@ -47,10 +62,44 @@ def is_sampled(limits: Limits) -> bool:
     return bool(limits.cpu_seconds or limits.memory or limits.processes or limits.scratch)
 
 
-def open_cpu_counter(limits: Limits, init: int) -> int | None:
-    """Call it before the command starts."""
-    commands = processes.children(init) if limits.cpu_seconds else []
-    return cpu_counter.open_counter(commands[0]) if commands else None
+def group_for(
+    run_id: str, grant: Grant, tier: str, above: Group | Subtree | None, teardown: ExitStack
+) -> Group | None:
+    """`above` is the parent's group, or the launcher's subtree for a run that has no parent."""
+    limits = grant.limits
+    # Asking takes longer than a launch, so a run that has no use for a group does not.
+    asks = bool(limits.memory or limits.processes or limits.cpu_seconds or grant.spawn)
+    if not (place := above.claim(asks_systemd=asks) if isinstance(above, Subtree) else above):
+        return None
+    # Without a filter, nothing tells a thread from a process.
+    group = Group(place, run_id, limits.memory, None if tier == "node" else limits.processes)
+    teardown.callback(group.remove)
+    group.make(nests=grant.spawn)
+    return group
+
+
+def start_counting(
+    limits: Limits, init: int, group: Group | None, teardown: ExitStack
+) -> Callable[[], float] | None:
+    """Call it before the command starts. Returns the count of its CPU time, if the host has one."""
+    commands = processes.children(init) if group or limits.cpu_seconds else []
+    if group:
+        if not commands:
+            raise Refused("set-up failed at cgroup: the command's process died")
+        group.hold(commands[0])
+        return group.cpu_seconds
+    if not commands or (counter := cpu_counter.open_counter(commands[0])) is None:
+        return None
+    teardown.callback(os.close, counter)
+    return partial(cpu_counter.seconds, counter)
+
+
+def adjust(group: Group, limits: Limits, gauges: Sequence[Gauge]) -> None:
+    """Keeps what the kernel counts and a packet does not out of the group's limits."""
+    group.drop_ended_threads()
+    if limits.memory:
+        shared = group.shared_memory()
+        group.leave_out(sum(gauge.in_scratch() for gauge in gauges) if shared else 0, shared)
 
 
 def exceeded(limits: Limits, gauges: Sequence[Gauge], cpu_of_ended: float) -> str | None:

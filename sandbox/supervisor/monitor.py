@@ -15,13 +15,13 @@ from sandbox.base import clock
 from sandbox.gateway.routes import Listener
 from sandbox.grant.primitives import SERVICE_PRIMITIVES
 from sandbox.linux.cell import Cell
+from sandbox.linux.cgroup import Group
 from sandbox.linux.channel import Channel, Record, record
 from sandbox.linux.rights import READ
 from sandbox.plan.model import Plan
 from sandbox.record.model import Outcome
 from sandbox.supervisor import limits
 from sandbox.supervisor.callers import Caller, End
-from sandbox.supervisor.gauge import Gauge
 from sandbox.supervisor.nested import NestedRuns
 from sandbox.trace.events import Events
 from sandbox.trace.usage import Usage
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from sandbox.supervisor.name_server import NameServer
 
 SWITCH_SECONDS = 0.2
-_FOR_MONITOR = ("adopt", "direct", "query", "count")
+_FOR_MONITOR = ("adopt", "direct", "query", "count", "thread")
 TIMED_OUT = 124
 KILLED = 128 + int(signal.SIGKILL)
 
@@ -48,15 +48,14 @@ class Monitor:
         handed: dict[str, int],
         gateway: "Gateway | None",
         events: Channel,
+        group: Group | None,
     ) -> None:
+        assert nested.member
         self._cell, self._handed, self._gateway = cell, handed, gateway
         self._stop_reason = stop_reason
         self._plan, self._limits = plan, plan.grant.limits
         self.usage = Usage(plan.view, learning="status" in (plan.setup.filter_features or ()))
-        self.nested = nested
-        self.member = nested.member = Gauge(
-            cell.pid, handed.get("scratch", cell.private), handed.get("cpu")
-        )
+        self.nested, self.member, self._group = nested, nested.member, group
         self._lock = threading.Lock()
         self._end: End | None = None
         self._limit: str | None = None
@@ -77,6 +76,8 @@ class Monitor:
         self._was_full |= limits.is_full(self.member, self._limits)
         if self._limits.processes and others + 1 > self._limits.processes:
             self._end_for("processes")
+        if self._group and (name := self._group.limit_reached()):
+            self._end_for(name)
         self.nested.close()
         if self._gateway and not self._end:
             self._gateway.deliver()
@@ -158,8 +159,10 @@ class Monitor:
             self._adopt(events[-1], *descriptors)
         if kind == "count":
             self._sample()
-            if not self._end:
-                self._events.send(record("go"))
+        if kind == "thread" and self._group:
+            self._group.add_thread(events[-1][1])
+        if kind in ("count", "thread") and not self._end:
+            self._events.send(record("go"))
         return bool(events)
 
     def _adopt(self, event: Record, descriptor: int, *more: int) -> None:
@@ -266,9 +269,11 @@ class Monitor:
             others = self.nested.descendants()
             ended = sum(run.cpu_of_ended for run in (self.nested, *others))
             self._was_full |= limits.is_full(self.member, self._limits)
-            if name := limits.exceeded(
-                self._limits, [self.member, *(one.member for one in others if one.member)], ended
-            ):
+            gauges = [self.member, *(one.member for one in others if one.member)]
+            if self._group:
+                limits.adjust(self._group, self._limits, gauges)
+            reached = self._group.limit_reached() if self._group else None
+            if name := reached or limits.exceeded(self._limits, gauges, ended):
                 self._end_for(name)
 
     def _end_for(self, name: str) -> None:
@@ -282,6 +287,8 @@ class Monitor:
             if not self._end:
                 self._end, self._limit = end, limit
                 self._cell.end()
+                if self._group:
+                    self._group.kill()
 
     def _verdict(self, status: int | None) -> tuple[str, int, str | None]:
         if self._end or status is None:

@@ -8,6 +8,7 @@ from typing import Self
 from sandbox.errors import Refused
 from sandbox.gateway.live_grant import LiveGrant
 from sandbox.linux.cell import Cell, become_launcher
+from sandbox.linux.delegation import Subtree
 from sandbox.record.certificates import Certifier
 from sandbox.record.keys import launcher_key
 from sandbox.record.state import state_folder
@@ -35,6 +36,9 @@ class Resources:
         self.home, self.state = home_folder(), state or state_folder()
         self.cache, self.ceiling = f"{self.state}/cache", ceiling or Ceiling()
         self.pool = Pool(keep_spare=resident, spare=early)
+        self.subtree = Subtree()
+        if resident:
+            self.subtree.claim(asks_systemd=True)
         self.stopping: str | None = None
         try:
             self.key = launcher_key(self.state)

@@ -17,6 +17,7 @@ from sandbox.gateway.metering.budget import Budget
 from sandbox.grant.variables import secret_values
 from sandbox.linux import encoding, seccomp
 from sandbox.linux.cell import Cell, SetupFailed
+from sandbox.linux.cgroup import Group
 from sandbox.linux.channel import Channel, record
 from sandbox.plan.model import Host, Plan
 from sandbox.plan.reach import Reach, reach
@@ -28,6 +29,7 @@ from sandbox.record.model import Child, Outcome, Record
 from sandbox.supervisor import limits, narration, preparing, recording, staged
 from sandbox.supervisor.admission import Admission, Ceiling, Parent
 from sandbox.supervisor.callers import Caller
+from sandbox.supervisor.gauge import Gauge
 from sandbox.supervisor.live_reach import LiveReach
 from sandbox.supervisor.monitor import Monitor
 from sandbox.supervisor.nested import NestedRuns
@@ -83,6 +85,7 @@ class Run:
         self.gateway: Gateway | None = None
         self._servers: Servers | None = None
         self._has_hinted = False
+        self.group: Group | None = None
         self.plan: Plan
         self.budget: Budget
         self.live: LiveReach
@@ -165,6 +168,8 @@ class Run:
         tier, first = pool.take(admission.wanted_tier(), own_session=own_session)
         teardown.callback(first.close)
         abi = 0 if tier == "node" else pool.abi
+        around = self.parent.group if self.parent else supervisor.subtree
+        group = self.group = limits.group_for(self.id, decision.enforced, tier, around, teardown)
         host = Host(
             tier,
             abi,
@@ -173,6 +178,8 @@ class Run:
             own_session,
             supervisor.key.pub,
             supervisor.cache,
+            group.leaf if group else None,
+            bool(group and group.counts_threads),
         )
         plan = self.plan = admission.plan(
             self.id, host, first.private, preparing.terminal_of(stdio)
@@ -202,13 +209,15 @@ class Run:
         start = start or self._enter()
         said, descriptors = cell.expect("confined")
         handed = dict(zip(said[3].splitlines(), descriptors, strict=True))
-        if (counter := limits.open_cpu_counter(plan.grant.limits, cell.pid)) is not None:
-            handed["cpu"] = counter
+        counter = limits.start_counting(plan.grant.limits, cell.pid, group, teardown)
+        self.nested.member = Gauge(cell.pid, handed.get("scratch", cell.private), counter)
         if gateway and "inward" in handed:
             cleanup.enter_context(
                 gateway.entrances.joined(plan.grant.publish, handed.pop("inward"))
             )
-        self.monitor = Monitor(plan, self.nested, self._stop_reason, cell, handed, gateway, events)
+        self.monitor = Monitor(
+            plan, self.nested, self._stop_reason, cell, handed, gateway, events, group
+        )
         teardown.callback(self.monitor.close)
         cell.control.send(record("go"))
         try:

@@ -61,7 +61,9 @@ def test_children_that_nobody_waits_for_count_as_cpu_time(either):
 
 
 def test_they_count_by_sampling_where_the_host_has_no_counter_and_the_record_says_so(tmp_path):
-    ran = run(World(tmp_path, ("no-userns", "no-perf")), {"cpu_seconds": 0.4}, WORKERS.format(600))
+    world = World(tmp_path, ("no-userns", "no-perf"))
+    world.env["SANDBOX_CGROUPS"] = "0"
+    ran = run(world, {"cpu_seconds": 0.4}, WORKERS.format(600))
     assert limit_of(ran) == "cpu_seconds"
     assert "up to its last sample" in ran.record["isolation"]["limits"]["cpu_seconds"]
 

@@ -28,7 +28,7 @@ def test_every_primitive_and_layer_is_proved_and_nothing_is_left(either):
     assert (found["ok"], found["tier"]) == (True, either.tier), checks
     own = {"namespaces", "mounts"} if either.tier == "full" else {"supervisor"}
     assert with_status(checks, "ok") >= {*PRIMITIVES, *LAYERS, *own, "records"}
-    assert with_status(checks, "advice") == (set() if either.tier == "full" else {"full tier"})
+    assert with_status(checks, "advice") == {"limits", *["full tier"] * (either.tier != "full")}
     sides = {name: {probe["granted"] for probe in checks[name]["probes"]} for name in PRIMITIVES}
     assert {name: side for name, side in sides.items() if len(side) < 2} == {
         "execute.process.self": {True},

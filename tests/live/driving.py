@@ -2,12 +2,12 @@
 
 import json
 import subprocess
-import time
 from contextlib import contextmanager
 
 import pytest
 
 from tests.gateway.gate import ENDPOINT, WORLD
+from tests.nested.watching import until
 
 READ, POST = "read.message.tenant", "send.message.world"
 PROGRAMS = {"execute.process.host": True}
@@ -46,14 +46,6 @@ def call_tool(name):
 
 def fetch(site):
     return f"{CURL} --noproxy '' http://127.0.0.1:{site.port}/"
-
-
-def until(find):
-    deadline = time.monotonic() + 60
-    while not (found := find()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
 
 
 class Shell:

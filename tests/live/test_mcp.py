@@ -15,7 +15,8 @@ from tests.gateway.test_mcp_runs import (
     shown,
     text_of,
 )
-from tests.live.driving import POST, answer, shell, until
+from tests.live.driving import POST, answer, shell
+from tests.nested.watching import until
 from tests.policy.desk import Desk
 from tests.world import PYTHON, SANDBOX
 

@@ -3,27 +3,18 @@
 import getpass
 import json
 import sqlite3
-import time
 from contextlib import closing
 
 import pytest
 
 from sandbox.errors import Refused
 from tests.gateway.servers import Server
+from tests.nested.watching import until
 from tests.policy.desk import READ, WRITE, policy_of
 from tests.policy.test_approvals import request_of
 from tests.review.made_up import HOSTILE, only_text
 
 KEY = "read.credential.host"
-
-
-def until(probe):
-    """The first true value of `probe()`."""
-    deadline = time.monotonic() + 60
-    while not (found := probe()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
 
 
 def governed(desk, grant, **rest):
