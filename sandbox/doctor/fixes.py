@@ -116,8 +116,8 @@ def for_cgroups(host: Host, lack: Lack) -> tuple[str, ...]:
         )
     if (host.root / "run/systemd/system").is_dir():
         return (
-            "In a service's unit, set Delegate=yes. From a login, which needs dbus-user-session or "
-            "its like, start the launcher or its shell in a delegated scope:",
+            "Set Delegate=yes on the launcher's service or scope. A login needs a session bus, "
+            "such as dbus-user-session, and can then start it in a new scope:",
             f"  systemd-run {'--user ' * bool(host.uid)}--scope -p Delegate=yes sandbox doctor",
         )
     top = f"{ROOT}/sandbox"

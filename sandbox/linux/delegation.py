@@ -67,8 +67,11 @@ def _delegated(asks_systemd: bool) -> str:
         raise Undelegated("delegation", why)
     from sandbox.linux import systemd
 
-    if refusal := systemd.enter_scope(own):
-        raise Undelegated("delegation", f"{why}, and {refusal}")
+    try:
+        if not systemd.has_delegated(own):
+            systemd.enter_scope(own)
+    except systemd.Declined as refusal:
+        raise Undelegated("delegation", f"{why}, and {refusal}") from None
     return own_group()
 
 

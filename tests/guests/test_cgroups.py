@@ -131,14 +131,12 @@ for path in own + '/memory.max', '{TESTS}/sandbox-launcher/cgroup.procs':
     try: open(path, 'w').write('0')
     except OSError as error: print(error.errno)
 """
-    grant = {"read.file.host": ["/sys/fs/cgroup"], "write.file.host": ["/sys/fs/cgroup"]}
-    for held in ({}, grant):
-        ran = either.run({"grant": held, "limits": {"memory": "64MiB"}}, *python(script))
-        if ran.returncode != 125:
-            seen, *errors = ran.stdout.split()
-            assert abs(int(seen) - 2**26) < 2**20
-            assert len(errors) == 2 and {*errors} <= {"13", "30"}, ran.stdout
-        assert held or ran.returncode == 0
+    ran = either.run({"grant": {}, "limits": {"memory": "64MiB"}}, *python(script))
+    seen, *errors = ran.stdout.split()
+    assert abs(int(seen) - 2**26) < 2**20
+    assert len(errors) == 2 and {*errors} <= {"13", "30"}, ran.stdout
+    asks = either.run({"grant": {"write.file.host": [str(TESTS)]}}, *python(script))
+    assert asks.returncode == 125 and "never granted" in asks.stderr
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.nested.watching import until
-from tests.world import PYTHON, SANDBOX, World
+from tests.world import BIN, PYTHON, SANDBOX, World
 
 SHOWS = "print(open('/proc/self/cgroup').read().strip()[3:], flush=True)"
 SERVICE = ("systemd-run", "--quiet", "--wait", "--pipe", "--uid=user")
@@ -24,9 +24,13 @@ def world():
     return made
 
 
+def hand_to(world, user):
+    subprocess.run(["chown", "-R", f"{user}:", world.root], check=True)
+
+
 def line(world, user, script=SHOWS, before=""):
     """A shell's line that starts a run as `user`."""
-    subprocess.run(["chown", "-R", f"{user}:", world.root], check=True)
+    hand_to(world, user)
     words = ["env", *(f"{name}={value}" for name, value in world.env.items()), SANDBOX, "run"]
     words += ["--packet", "task.json", "--record", f"{world.root}/record.json"]
     return f"cd {world.project} && {before} {shlex.join([*words, '--', PYTHON, '-ISc', script])}"
@@ -50,7 +54,11 @@ def test_a_login_gets_a_scope_inside_its_users_slice(world, user):
 
 @pytest.mark.parametrize(
     ("settings", "is_hard", "stays"),
-    [("", True, False), ("-p MemoryMax=1G", False, True), ("-p Delegate=yes", True, True)],
+    [
+        ("", True, False),
+        ("-p MemoryMax=1G", False, True),
+        ("-p MemoryMax=1G -p Delegate=yes", True, True),
+    ],
 )
 def test_a_scope_is_left_only_if_that_lifts_no_limit(world, settings, is_hard, stays):
     scope = f"systemd-run --quiet --user --scope --unit mine-{world.root.name} {settings}"
@@ -66,6 +74,33 @@ def test_a_service_is_never_left(world, delegates):
     assert group.is_relative_to(f"/system.slice/{unit}") and is_hard == delegates
 
 
+def test_a_users_own_service_can_be_delegated(world):
+    service = "systemd-run --user --quiet --wait --pipe --same-dir -p Delegate=yes"
+    group, is_hard = outcome(
+        world, "runuser", "-l", "user", "-c", line(world, "user", before=service)
+    )
+    assert is_hard and group.parent.suffix == ".service"
+
+
+def test_a_resident_launcher_gives_every_run_a_group(world):
+    world.write(
+        "agent.py",
+        f"""
+import sandbox
+with sandbox.Launcher() as launcher:
+    for _ in range(3):
+        launcher.run({[PYTHON, "-ISc", SHOWS]}, packet={{"grant": {{}}}})
+""",
+    )
+    hand_to(world, "user")
+    starts = f"cd {world.project} && {BIN}/python agent.py"
+    done = world.plain("/usr/sbin/runuser", "-l", "user", "-c", starts, timeout=600)
+    groups = set(map(Path, done.stdout.split()))
+    assert len(groups) == 3 and all(one.match("sandbox-*.scope/run-*") for one in groups), (
+        done.stderr
+    )
+
+
 def test_a_run_outlasts_its_logout_and_ends_when_its_login_is_stopped(world):
     waits = line(world, "user", f"import time; {SHOWS}; time.sleep(600)", "exec")
     said = world.root / "said"
@@ -77,7 +112,7 @@ def test_a_run_outlasts_its_logout_and_ends_when_its_login_is_stopped(world):
     # A user's manager stops 10 s after the last login has gone, and takes its scopes with it.
     with pytest.raises(psutil.TimeoutExpired):
         command.wait(20)
-    subprocess.run(["loginctl", "terminate-session", session], check=True)
+    subprocess.run(["systemctl", "stop", f"session-{session}.scope"], check=True)
     command.wait(60)
 
 

@@ -2,15 +2,18 @@
 
 import errno
 import shlex
+from functools import partial
 
 import pytest
 
 from sandbox.doctor import fixes
 from sandbox.doctor.host import Host
+from sandbox.linux import systemd
 
 APPARMOR = {"proc/sys/kernel/apparmor_restrict_unprivileged_userns": "1\n"}
 FILTERED = {"proc/self/status": "Name:\tpython\nSeccomp:\t2\n"}
 DOCKER = {".dockerenv": ""} | FILTERED
+UNDELEGATED = partial(fixes.for_cgroups, lack="delegation")
 POD = {"environ": {"KUBERNETES_SERVICE_HOST": "made-up"}}
 
 
@@ -77,6 +80,11 @@ def host(root, files, **facts):
             "Yama",
         ),
         (fixes.for_probes, {"proc/sys/kernel/yama/ptrace_scope": "3\n"}, {}, "reboot", "pidfd"),
+        (UNDELEGATED, {"run/systemd/system/a": ""}, {"uid": 7}, "--user --scope", "mkdir"),
+        (UNDELEGATED, {"run/systemd/system/a": ""}, {}, "systemd-run --scope", "--user"),
+        (UNDELEGATED, DOCKER, {}, "docker run --memory", "systemd"),
+        (UNDELEGATED, {}, {"uid": 7}, "chown -R 7 ", "systemd"),
+        (partial(fixes.for_cgroups, lack="version"), {}, {}, "unified_cgroup", "mkdir"),
     ],
 )
 def test_each_host_gets_its_own_fix(tmp_path, advise, files, facts, says, omits):
@@ -89,3 +97,20 @@ def test_the_apparmor_profile_names_the_cell_as_one_shell_word(tmp_path):
     lines = fixes.for_namespaces(host(tmp_path, APPARMOR, cell="/opt/it's $here/cell"))
     profile = 'profile sandbox "/opt/it\'s $here/cell" flags=(unconfined) { userns, }'
     assert profile in shlex.split(lines[1])
+
+
+@pytest.mark.parametrize(
+    ("group", "uid", "asked"),
+    [
+        ("user.slice/user-7.slice/session-3.scope", 7, ("--user", None)),
+        ("user.slice/user-7.slice/session-3.scope", 0, ("--system", "user-7.slice")),
+        ("user.slice/user-7.slice/session-3.scope", 8, None),
+        ("user.slice/user-7.slice/user@7.service/app.slice/a.scope", 7, ("--user", "app.slice")),
+        ("user.slice/user-7.slice/user@7.service/app.slice/a.scope", 0, None),
+        ("user.slice/user-7.slice/user@7.service/app.slice/a.service", 7, None),
+        ("system.slice/docker-1.scope", 0, None),
+        ("system.slice/runner.service", 7, None),
+    ],
+)
+def test_only_a_login_or_a_desktop_asks_systemd_and_stays_in_its_slice(group, uid, asked):
+    assert systemd.destination(f"/sys/fs/cgroup/{group}", uid) == asked

@@ -25,9 +25,9 @@ from tests.live.driving import (
     services_at,
     shell,
     tools_at,
-    until,
     waiting_request,
 )
+from tests.nested.watching import until
 from tests.policy.desk import Desk, policy_of
 from tests.world import SANDBOX
 

@@ -24,8 +24,8 @@ from tests.live.driving import (
     services_at,
     shell,
     tools_at,
-    until,
 )
+from tests.nested.watching import until
 from tests.world import REPO, snapshot
 
 BOTH = {READ: ["mail"], POST: ["forum"]}
