@@ -1,6 +1,7 @@
 """One run's group in cgroup v2, where the kernel itself holds its limits."""
 
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from contextlib import suppress
 
 from sandbox.base import paths
 
-_PREFIX = "run-"
+_OF_A_RUN = r"run-(\d+)-[0-9a-f]+"
 # A runtime sizes itself by its own group's, and few look at the groups above.
 _SHOWN = ("cpu.max", "memory.high", "memory.max")
 # How long after it was let through a thread may take to start.
@@ -43,7 +44,9 @@ def enable(folder: str, controllers: list[str]) -> None:
 def remove_abandoned(top: str) -> None:
     """Those of launchers that were killed. The kernel refuses to remove one that is in use."""
     for name in os.listdir(top):
-        if name.startswith(_PREFIX) and not os.path.exists(f"/proc/{name.split('-')[1]}"):
+        if (launcher := re.fullmatch(_OF_A_RUN, name)) and not os.path.exists(
+            f"/proc/{launcher[1]}"
+        ):
             _remove(f"{top}/{name}")
 
 
@@ -65,7 +68,7 @@ class Group:
     ) -> None:
         self._parent = above if isinstance(above, Group) else None
         self._top: str = above.path if isinstance(above, Group) else above
-        self.path: str = f"{self._top}/{_PREFIX}{os.getpid()}-{run_id}"
+        self.path: str = f"{self._top}/run-{os.getpid()}-{run_id}"
         self.leaf = self.path
         self._memory, self._processes = memory, processes
         self._lock = threading.Lock()

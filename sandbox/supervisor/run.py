@@ -109,6 +109,8 @@ class Run:
             try:
                 start = self._start(stdio, cleanup, teardown)
             except SetupFailed as failure:
+                if self.group and self.group.limit_reached() == "memory":
+                    return self._refuse(Refused("limits.memory is too low to start in; raise it"))
                 short = shortage(OSError(failure.code, failure.why))
                 return self._refuse(Refused(short) if short else failure)
             except Refused as refusal:

@@ -78,6 +78,17 @@ def test_a_memory_hog_stops_at_its_limit(either, hog):
     assert 40 < furthest(ran) < 64
 
 
+def test_a_limit_that_nothing_fits_in_is_named(either):
+    ran = either.run({"grant": {}, "limits": {"memory": "8KiB"}}, *python())
+    assert ran.returncode in (125, 137) and "limits.memory" in ran.stderr, ran.stderr
+
+
+def test_a_staged_run_has_hard_limits_too(world):
+    world.env["SANDBOX_CGROUPS"] = "1"
+    packet = {"grant": {"write.file.project": True}, "limits": {"memory": "64MiB"}}
+    assert ended_by(world.run(packet, *python(HIDDEN_HOG), flags=["--stage", "a"])) == "memory"
+
+
 @pytest.mark.parametrize("before", ["", THREADS], ids=["alone", "beside threads"])
 def test_a_fork_storm_stops_at_its_limit(either, before):
     ran = either.run({"grant": {}, "limits": {"processes": 10}}, *python(before, STORM))
