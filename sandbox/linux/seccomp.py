@@ -94,8 +94,13 @@ def _compile(features: frozenset[str]) -> Filter:
             "set-up failed at seccomp: libseccomp is missing; "
             "install libseccomp2 (Debian, Ubuntu) or libseccomp (Fedora, Alpine)"
         ) from None
-    if pyseccomp.get_api() < _API_WITH_LISTENERS:
-        raise Refused("set-up failed at seccomp: libseccomp is older than 2.5; upgrade it")
+    try:
+        # Asking for the level would probe the kernel too, and blame the library for its answer.
+        pyseccomp.set_api(_API_WITH_LISTENERS)
+    except (OSError, NotImplementedError):
+        raise Refused(
+            "set-up failed at seccomp: libseccomp is older than 2.5; upgrade it"
+        ) from None
 
     def number(name: str) -> int:
         return int(pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name))
