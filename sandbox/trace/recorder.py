@@ -167,6 +167,12 @@ class Recorder:
         return self._plan.files.runtime.habits(self._plan.setup.cwd)
 
     @cached_property
+    def _searched_installs(self) -> set[str]:
+        """A runtime and its loader try many names there. A nested run may not learn which exist."""
+        installs = {one.install for one in self._plan.files.runtime.loans if one.install}
+        return {f"{install}/{folder}" for install in installs for folder in ("bin", "lib")}
+
+    @cached_property
     def _import_folders(self) -> set[str]:
         """The sources of a venv's editable installs, which Python lists as it starts."""
         runtime = self._plan.files.runtime
@@ -228,6 +234,8 @@ class Recorder:
         if right == READ or "__pycache__" in path or _of_a_process(path):
             is_secret = fence is not None and fence.primitive != p.SELF_GRANT
             routine = routine or self._is_habit(path, by_home=by_home, exactly=is_secret)
+        if right == READ and not (fence or resolver.sees(path)):
+            routine = routine or any(paths.below(path, one) for one in self._searched_installs)
         if right == READ and self._matters(path):
             routine = False
         ledger = self._usage.routine if routine else self._usage.denied

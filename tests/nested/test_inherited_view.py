@@ -1,7 +1,8 @@
 """A nested run starts from its parent's view, whatever it would find on the disk by itself."""
 
 from tests.nested.parents import EXECUTE, READ, WRITE, ask_each, inside
-from tests.world import PYTHON
+from tests.nested.watching import by_unit
+from tests.world import PYTHON, TOOLS
 
 NPMRC = "//example.test/:_authToken=made-up-token\nfund=false\n"
 WORK = {"grant": {READ: True, WRITE: True, EXECUTE: True}}
@@ -51,3 +52,13 @@ def test_a_childs_variables_add_guards_and_remove_none(either):
         "added": [1, "cat: kube: Permission denied\n"],
         "plain": [0, "made-up"],
     }
+
+
+def test_a_runtime_that_searches_its_own_install_is_denied_nothing(either):
+    python, hidden = TOOLS / "conda/bin/python", either.outside / "hidden"
+    hidden.write_text("kept")
+    script = f"import ssl\ntry: open('{hidden}')\nexcept OSError: print('refused')"
+    requests = {"child": ({"id": "child", "grant": {}}, [python, "-c", script], {})}
+    said, _ = ask_each(either, {"grant": {EXECUTE: [str(python)]}}, requests)
+    assert said["child"][1].startswith("refused")
+    assert [one["target"] for one in by_unit(either)["child"]["denied"]] == [str(hidden)]
