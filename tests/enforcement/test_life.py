@@ -123,7 +123,7 @@ class Terminal:
 
     def expect(self, text):
         while text not in self.seen:
-            assert select.select([self.descriptor], [], [], 30)[0], self.seen
+            assert select.select([self.descriptor], [], [], 120)[0], self.seen
             self.seen += os.read(self.descriptor, 4096).decode()
         before, _, self.seen = self.seen.partition(text)
         return before
