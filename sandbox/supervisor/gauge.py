@@ -15,6 +15,8 @@ from sandbox.plan import disk
 
 _ROUNDING_SECONDS = 0.05
 _MEMFD = "/memfd:"
+_VFORK_SECONDS = 2
+_SHARE = rb"(?m)^Pss: +(\d+)"
 _SHARED_MEMFD = rb"(?m)^\S+ ...s \S+ \S+ (\d+) +/memfd:.*\n(?:.*\n)*?Pss: +(\d+)"
 
 
@@ -131,20 +133,33 @@ class Gauge:
                     yield Unlinked(file.st_ino, target.startswith(_MEMFD)), file.st_blocks * 512
 
 
-def proportional(found: list[Process], memfds: set[int]) -> int:
-    """Shared pages count once, and those of `memfds` not at all.
+def hold_more_than(limit: int, found: list[Process], memfds: set[int]) -> bool:
+    """Shared pages count once, and those of `memfds` not at all."""
+    # The resident size is quick to read, and never less.
+    sizes = [one.resident for one in found]
+    # One that ends during a pass leaves its share to those read later. The next pass sees it gone.
+    for _ in range(2):
+        if sum(sizes) > limit:
+            sizes = [min(size, _share(one, memfds)) for size, one in zip(sizes, found, strict=True)]
+    return sum(sizes) > limit
 
-    A process that hides its map counts with all that it has.
-    """
-    total = 0
-    for one in found:
-        rollup = processes.read_proc(f"{one.thread}/smaps_rollup")
-        size = rollup.partition(b"\nPss:")[2].split()[:1]
-        total += int(size[0]) * 1024 if size else one.resident
-        if memfds:
-            mapped = re.findall(_SHARED_MEMFD, processes.read_proc(f"{one.thread}/smaps"))
-            total -= sum(int(part) * 1024 for inode, part in mapped if int(inode) in memfds)
-    return total
+
+def _share(process: Process, memfds: set[int]) -> int:
+    """Its proportional set size. One that hides its map counts with all that it has."""
+    if not (now := _process(process.pid)) or _borrows_memory(now):
+        return 0
+    # One read gives both sums, since a mapping could come or go between two.
+    if not (maps := processes.read_proc(f"{now.thread}/{'smaps' if memfds else 'smaps_rollup'}")):
+        return now.resident
+    mapped = [part for inode, part in re.findall(_SHARED_MEMFD, maps) if int(inode) in memfds]
+    return 1024 * (sum(map(int, re.findall(_SHARE, maps))) - sum(map(int, mapped)))
+
+
+def _borrows_memory(child: Process) -> bool:
+    """Between vfork and exec a child shows its parent's. Containers forbid asking kcmp(2)."""
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - child.started / os.sysconf("SC_CLK_TCK")
+    sizes = slice(20, 22)
+    return age < _VFORK_SECONDS and _stat(child.thread)[sizes] == _stat(child.parent)[sizes]
 
 
 def _process(pid: int) -> Process | None:

@@ -14,7 +14,7 @@ from sandbox.linux import cpu_counter, processes
 from sandbox.linux.cgroup import Group
 from sandbox.linux.delegation import Subtree
 from sandbox.plan.model import Plan
-from sandbox.supervisor.gauge import Gauge, proportional
+from sandbox.supervisor.gauge import Gauge, hold_more_than
 
 SAMPLE_SECONDS = 0.02
 # For a run whose processes end unaccounted, and count only as far as they were seen.
@@ -118,8 +118,7 @@ def exceeded(limits: Limits, gauges: Sequence[Gauge], cpu_of_ended: float) -> st
     if limits.memory:
         left = limits.memory - sum(memfds.values())
         everyone = [one for gauge, found in runs for one in gauge.command(found)]
-        # The resident size is quick to read, and never less.
-        if sum(p.resident for p in everyone) > left and proportional(everyone, {*memfds}) > left:
+        if hold_more_than(left, everyone, {*memfds}):
             return "memory"
     if limits.scratch:
         deleted = sum(size for file, size in unlinked.items() if not file.is_memfd)

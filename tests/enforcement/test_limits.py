@@ -7,6 +7,28 @@ from tests.world import PYTHON, World
 MEMFD = "file = os.memfd_create('held')"
 UNLINKED = "file = os.open(name := os.environ['TMPDIR'] + '/held', os.O_CREAT | os.O_RDWR); os.unlink(name)"
 FILL = "for _ in range({}): os.write(file, bytes(2**20))"
+REMAP = f"""{MEMFD}
+{FILL.format(40)}
+while time.monotonic() < end:
+    with mmap.mmap(file, 0) as view: sum(view[::4096])
+"""
+POOLS = """
+shared = b'x' * 40 * 2**20
+while time.monotonic() < end:
+    for _ in range(4):
+        if not os.fork(): time.sleep(0.005); os._exit(0)
+    for _ in range(4): os.wait()
+"""
+SPAWNS = """
+own = b'x' * 40 * 2**20
+while time.monotonic() < end: os.waitpid(os.posix_spawn(sys.executable, ['python', '-ISc', ''], {}), 0)
+"""
+COPIES = """
+own = bytearray(b'x' * 24 * 2**20)
+for _ in range(3):
+    if not os.fork(): own[::4096] = bytes(24 * 256); break
+time.sleep(20)
+"""
 WORKERS = """
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 for _ in range({}):
@@ -19,7 +41,7 @@ for _ in range({}):
 
 
 def run(world, limits, *lines):
-    script = "\n".join(["import ctypes, mmap, os, signal, threading, time", *lines])
+    script = "\n".join(["import ctypes, mmap, os, signal, sys, threading, time", *lines])
     return world.run({"grant": {}, "limits": limits}, PYTHON, "-IS", "-c", script)
 
 
@@ -37,6 +59,17 @@ def test_a_memfd_that_is_mapped_counts_once(either):
     touch = "view = mmap.mmap(file, 0); sum(view[::4096]); time.sleep(0.2)"
     ran = run(either, {"memory": "64MiB"}, MEMFD, FILL.format(40), touch)
     assert ran.returncode == 0, ran.stderr
+
+
+@pytest.mark.parametrize("churn", [REMAP, POOLS, SPAWNS], ids=["mappings", "fork", "vfork"])
+def test_shared_memory_counts_once_while_its_holders_come_and_go(either, churn):
+    until = "end = time.monotonic() + 1.5"
+    ran = run(either, {"memory": "64MiB"}, until, churn)
+    assert ran.returncode == 0, ran.stderr
+
+
+def test_pages_that_forked_workers_write_count_for_each(either):
+    assert limit_of(run(either, {"memory": "64MiB"}, COPIES)) == "memory"
 
 
 def test_memory_counts_after_the_first_thread_has_exited(either):
