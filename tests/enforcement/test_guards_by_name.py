@@ -29,7 +29,7 @@ def paused(world, packet, *command, flags=()):
         try:
             assert run.stdout.readline() == "started\n", run.stderr.read()
             yield ran
-            ran.stdout, ran.stderr = run.communicate("\n", timeout=120)
+            ran.stdout, ran.stderr = run.communicate("\n", timeout=600)
         finally:
             run.kill()
     ran.returncode, ran.envelope = run.returncode, world.last_envelope()

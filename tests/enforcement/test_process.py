@@ -185,9 +185,9 @@ def test_the_filter_closes_the_ways_out(either):
     inside = either.run({"grant": {}}, PYTHON, "-c", script).stdout.split()
     assert inside == ["ENOSYS", "EPERM", "ENOSYS", "EPERM"]
     outside = either.plain(PYTHON, "-c", script).stdout.split()
-    assert outside[1:] == ["ok", "EFAULT", "ENOTTY"]
-    # A host may switch io_uring off.
-    assert outside[0] in ("EFAULT", "EPERM")
+    assert outside[2:] == ["EFAULT", "ENOTTY"]
+    # A host or a container may switch off io_uring, and a host may allow no user namespace.
+    assert outside[0] in ("EFAULT", "EPERM", "ENOSYS") and outside[1] in ("ok", "ENOSPC")
 
 
 def test_system_v_ipc_of_the_host_is_out_of_reach(either):

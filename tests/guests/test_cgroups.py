@@ -26,7 +26,8 @@ STORM = """
 for count in range(2, 200):
     try: child = os.fork()
     except BlockingIOError: time.sleep(60)
-    if not child: os.write(1, b'%d\\n' % count); time.sleep(60); os._exit(0)
+    os.write(1, b'%d\\n' % count)  # Both say it, since the run may end before one has had a turn.
+    if not child: time.sleep(60); os._exit(0)
 """
 THREADS = """
 done = threading.Event()
