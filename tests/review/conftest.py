@@ -17,10 +17,13 @@ def sandbox(world, monkeypatch):
     for name, value in world.env.items():
         monkeypatch.setenv(name, value)
 
+    runner = CliRunner()
+    runner.mix_stderr = False  # For click 8.1, the lowest allowed. Later ones keep the two apart.
+
     def invoke(*arguments, env=None):
         words = [str(word) for word in arguments]
         # With colour on, click does not strip the escape sequences that some tests look for.
-        return CliRunner().invoke(cli, words, env=env, color=True, catch_exceptions=False)
+        return runner.invoke(cli, words, env=env, color=True, catch_exceptions=False)
 
     return invoke
 
