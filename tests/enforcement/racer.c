@@ -110,7 +110,9 @@ static void repeat(const char *kind, const char *name, int (*try)(const char *))
 
 static void *fill(void *file) {
     for (;; sched_yield()) {
-        opened(file, O_WRONLY | O_CREAT);
+        /* On one core the threads take turns, so a fixed stride could always miss the folder. */
+        for (int again = rand() % 3; again >= 0; again--)
+            opened(file, O_WRONLY | O_CREAT);
         sched_yield();
         unlink(file);
     }
