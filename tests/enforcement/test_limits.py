@@ -93,7 +93,7 @@ def test_children_that_nobody_waits_for_count_as_cpu_time(either):
     assert ran.record["outcome"]["cpu_seconds"] >= 0.4
 
 
-def test_they_count_by_sampling_where_the_host_has_no_counter_and_the_record_says_so(tmp_path):
+def test_the_landlock_tier_samples_them_without_a_counter_and_the_record_says_so(tmp_path):
     world = World(tmp_path, ("no-userns", "no-perf"))
     world.env["SANDBOX_CGROUPS"] = "0"
     ran = run(world, {"cpu_seconds": 0.4}, WORKERS.format(600))
