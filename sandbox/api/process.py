@@ -57,7 +57,7 @@ class Popen(Signed):
             fields = arguments.request(args, options)
             client.submit(self._link, fields, self._standard_streams(options, far_ends))
             far_ends.close()
-            first = protocol.receive(self._link, protocol.MAX_REPLY)
+            first = client.first_answer(lambda: protocol.receive(self._link, protocol.MAX_REPLY))
             if first is None or first.kind == "done":
                 raise self._refusal(first)
             self.id = first.text("started")
@@ -223,7 +223,7 @@ class Popen(Signed):
 
     def _refusal(self, done: protocol.Message | None) -> Refused:
         if done is None:
-            return Refused("the launcher went away before the command started")
+            return Refused(client.WENT_AWAY)
         self._keep_record(done)
         reason, code = done.text("refusal"), int(done.raw("done"))
         return NotRunnable(reason, code) if code in (126, 127) else Refused(reason)

@@ -28,7 +28,7 @@ class Local:
             self._journal.starting(job)
             client.submit(link, self._settings.request(job), streams.far)
             streams.let_go()
-            message, run = _next(link), None
+            message, run = client.first_answer(lambda: _next(link)), None
             if message and message.kind == "started":
                 self._journal.starting(job, run := message.text("started"))
                 self._live.add(link)

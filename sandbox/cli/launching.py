@@ -148,12 +148,13 @@ def _ask(path: str, fields: FieldList) -> protocol.Message:
                 pass_on(number)
         return protocol.receive(link, protocol.MAX_REPLY)
 
-    started, is_a_job = False, os.isatty(0) or os.isatty(2)
-    while message := next_message():
+    is_a_job = os.isatty(0) or os.isatty(2)
+    if not (message := client.first_answer(next_message)):
+        raise Refused(client.WENT_AWAY)
+    while message:
         if message.kind == "done":
             return message
         if message.kind == "started":
-            started = True
             terminal.release_pipes()
         elif message.kind == "notice":
             terminal.say_soon(message.raw("notice"))
@@ -161,7 +162,6 @@ def _ask(path: str, fields: FieldList) -> protocol.Message:
             # The command goes on only once the next Ctrl-Z would be passed on to it again.
             terminal.stop_until_continued(_signal.SIGTSTP)
             pass_on(_signal.SIGCONT)
-    if not started:
-        raise Refused("the launcher went away before the command started")
+        message = next_message()
     alarm = "sandbox: the launcher died, and the run with it\n"
     return protocol.Message(protocol.encode([("done", "137"), ("alarm", alarm)]))

@@ -58,13 +58,22 @@ class Cell:
         self.pid = self.pid or self.expect("ready")[0][1]
 
     def expect(self, kind: str) -> tuple[Record, list[int]]:
-        said, descriptors = self.control.receive()
+        said, descriptors = self._hear()
         if said and said[0][0] == kind:
             return said[0], descriptors
+        raise SetupFailed("init", None, "its process died")
+
+    def start_command(self) -> None:
+        """If init dies meanwhile the command may have run, so that is no failure of set-up."""
+        self.control.send(record("go"))
+        self._hear()
+
+    def _hear(self) -> tuple[list[Record], list[int]]:
+        said, descriptors = self.control.receive()
         if said and said[0][0] == "failed":
             _, code, _, step, why = said[0]
             raise SetupFailed(step, code, os.fsdecode(why))
-        raise SetupFailed("init", None, "its process died")
+        return said, descriptors
 
     def signal(self, number: int, whom: str) -> None:
         self.control.send(record("signal", whom, number))

@@ -34,6 +34,9 @@ class Caller:
     def events(self) -> list[Signal | End]:
         return []
 
+    def starting(self, run_id: str) -> None:
+        pass
+
     def started(self, run_id: str) -> None:
         pass
 
@@ -69,6 +72,9 @@ class Client(Caller):
         if message and message.raw("end") == b"timeout":
             return [End("timeout", "its caller's timeout passed")]
         return [End("killed", "its caller ended it" if message else "its client went away")]
+
+    def starting(self, run_id: str) -> None:
+        self.tell([("starting", run_id)])
 
     def started(self, run_id: str) -> None:
         self.tell([("started", run_id)])

@@ -47,6 +47,8 @@ class Request:
     ask_seconds: float | None = None
     stage: str | None = None
     shows_denials: bool = False
+    # Whether its caller is told before the command can run, and not only after.
+    announce: bool = False
     # The fragment of a packet that its granting flags stand for.
     more: bytes = b""
     presets: tuple[str, ...] = ()
@@ -90,6 +92,7 @@ def of_message(message: protocol.Message) -> Request:
             ask_seconds=_seconds(message) if message.has("ask-seconds") else None,
             stage=message.text("stage").strip() if message.has("stage") else None,
             shows_denials=message.has("show-denials"),
+            announce=message.has("announce"),
             more=message.raw("more"),
             presets=tuple(message.texts("preset")),
             publish=tuple(message.texts("publish")),

@@ -18,7 +18,7 @@ from sandbox.grant.variables import secret_values
 from sandbox.linux import encoding, seccomp
 from sandbox.linux.cell import Cell, SetupFailed
 from sandbox.linux.cgroup import Group
-from sandbox.linux.channel import Channel, record
+from sandbox.linux.channel import Channel
 from sandbox.plan.model import Host, Plan
 from sandbox.plan.reach import Reach, reach
 from sandbox.policy import switch
@@ -221,9 +221,10 @@ class Run:
             plan, self.nested, self._stop_reason, cell, handed, gateway, events, group
         )
         teardown.callback(self.monitor.close)
-        cell.control.send(record("go"))
+        if self._request.announce:
+            self._caller.starting(self.id)
         try:
-            cell.expect("started")
+            cell.start_command()
         except SetupFailed as failure:
             raise self._not_runnable(failure) if failure.step == "exec" else failure from None
         if tier == "full":

@@ -12,12 +12,13 @@ from sandbox.wire import protocol
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
+    from collections.abc import Callable, Mapping, Sequence
 
     FieldList = list[tuple[str, str | bytes]]
 
 SOCKET_VARIABLE = "SANDBOX_SOCKET"
 MAY_NOT_SPAWN = 'spawn: the parent run may not start runs; its packet needs "spawn": true'
+WENT_AWAY = "the launcher went away before the command started"
 _MAX_PACKET = 4 * 2**20
 
 
@@ -38,7 +39,7 @@ def request(
     command: Sequence[str | bytes], cwd: str, environ: Mapping[str, str], options: FieldList
 ) -> FieldList:
     fields: FieldList = [("run", protocol.VERSION), ("cwd", cwd), ("umask", str(terminal.umask()))]
-    fields += [("argument", argument) for argument in command]
+    fields += [("announce", ""), *(("argument", argument) for argument in command)]
     fields += [("variable", f"{name}={value}") for name, value in environ.items()]
     return fields + options
 
@@ -75,6 +76,15 @@ def submit(link: _socket.socket, fields: FieldList, stdio: Sequence[int]) -> Non
         protocol.send(link, fields, stdio)
     except ConnectionError:
         pass  # The launcher has refused it early, and its answer says why.
+
+
+def first_answer(hear: Callable[[], protocol.Message | None]) -> protocol.Message | None:
+    """`started`, or `done` if it was refused. None if the launcher died before it could start."""
+    message = hear()
+    if not message or message.kind != "starting":
+        return message
+    # If the launcher dies now, the command may have run, and must not be taken for refused.
+    return hear() or protocol.Message(protocol.encode([("started", message.raw("starting"))]))
 
 
 def record_file(path: str) -> Output:

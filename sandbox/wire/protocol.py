@@ -2,7 +2,9 @@
 
 A message is a frame of named fields. A name may repeat, and the first field says what it is.
 A request is `run`, with the three standard descriptors; the client may then send `signal` and
-`end`. The launcher sends `started`, any number of `stopped` and `notice`, and `done`.
+`end`. The launcher sends `started`, any number of `stopped` and `notice`, and `done`. If the
+request has `announce`, `starting` comes first, before the command can run. The first release's
+clients do not ask for it, and could not read it.
 """
 
 from __future__ import annotations

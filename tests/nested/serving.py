@@ -48,7 +48,9 @@ def connect(world):
 
 
 def request(world, packet, *command):
-    return client.request(command, str(world.project), world.env, [("packet", packet)])
+    """As the first release's client asks: without `announce`."""
+    fields = client.request(command, str(world.project), world.env, [("packet", packet)])
+    return [field for field in fields if field[0] != "announce"]
 
 
 def submit(link, fields, count=3):
