@@ -26,18 +26,19 @@ static struct {
 } shared;
 static char way[256], other[256], allowed[256] = "allowed";
 
+/* On one core the threads take turns at the broker, so a fixed stride could always miss a side. */
 static void *swap(void *unused) {
     uint64_t folders[2];
     memcpy(folders, "allowed/.claude/", sizeof folders);
-    for (unsigned turn = 0;; turn++) {
+    for (;; sched_yield()) {
         if (strcmp(race, "memory") == 0) {
             for (unsigned again = 0; again < 10000; again++)
                 shared.folder = folders[again / 8 % 2];
-            shared.folder = folders[turn % 2];
+            shared.folder = folders[rand() % 2];
         } else {
-            renameat2(AT_FDCWD, way, AT_FDCWD, other, RENAME_EXCHANGE);
+            /* A swap with itself changes nothing, but takes a turn. */
+            renameat2(AT_FDCWD, way, AT_FDCWD, rand() % 2 ? other : way, RENAME_EXCHANGE);
         }
-        sched_yield();
     }
     return unused;
 }
@@ -110,7 +111,7 @@ static void repeat(const char *kind, const char *name, int (*try)(const char *))
 
 static void *fill(void *file) {
     for (;; sched_yield()) {
-        /* On one core the threads take turns, so a fixed stride could always miss the folder. */
+        /* An uneven stride, as in `swap`. */
         for (int again = rand() % 3; again >= 0; again--)
             opened(file, O_WRONLY | O_CREAT);
         sched_yield();
